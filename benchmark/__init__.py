@@ -1,0 +1,1 @@
+"""Tools that work on runs: play, sweep, report and speed."""
