@@ -1,0 +1,70 @@
+"""Run an experiment file: variants x envs x seeds, on this machine or on Slurm.
+
+Repeating the command skips the finished runs and continues the interrupted ones.
+"""
+
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "benchmark"
+
+from .sweep_check import check_jobs, edited_scripts
+from .sweep_file import read_experiment
+from .sweep_job import SweepError
+from .sweep_local import run_locally, usable_cores
+
+
+@dataclass
+class Options:
+    experiment: tyro.conf.Positional[Path]
+    """the experiment file, in TOML"""
+    out: Path | None = None
+    """folder for the runs; default: runs/<the file's name>"""
+    jobs: int | None = None
+    """runs at a time; default: one for each core, and no limit on Slurm"""
+    dry_run: bool = False
+    """check the file and print the commands, but start nothing"""
+
+
+def sweep(options: Options) -> int:
+    """Returns the exit status. Raises SweepError, before anything starts, if the experiment has a mistake."""
+    if options.jobs is not None and options.jobs < 1:
+        raise SweepError("--jobs must be at least 1")
+    out = options.out or Path("runs", options.experiment.stem)
+    try:
+        experiment = read_experiment(options.experiment, out)
+        args = check_jobs(experiment.jobs)
+    except SweepError as error:
+        raise SweepError(f"{options.experiment}: {error}") from None
+    for script in edited_scripts(experiment.jobs):
+        print(f"warning: {script} has changed since some of its runs began; they are not redone", file=sys.stderr)
+    jobs = [job for job in experiment.jobs if not job.is_finished()]
+    print(f"{len(experiment.jobs)} runs in {out}, {len(experiment.jobs) - len(jobs)} already finished", file=sys.stderr)
+    if not jobs:
+        return 0
+    if options.dry_run:
+        print(*(shlex.join(job.command) for job in jobs), sep="\n")
+        return 0
+    budgets = {job.folder: args[job.folder].get("total_timesteps", 0) for job in jobs}
+    return run_locally(jobs, options.jobs or usable_cores(), budgets)
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = tyro.cli(Options, args=argv, description=__doc__, config=(tyro.conf.FlagCreatePairsOff,))
+    try:
+        return sweep(options)
+    except (SweepError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,79 @@
+"""One run of a sweep: its command, its log, and whether it has finished."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class SweepError(Exception):
+    """A mistake that the user can mend. The message names it."""
+
+
+@dataclass(frozen=True)
+class Job:
+    label: str
+    env_id: str
+    seed: int
+    script: Path
+    flags: dict[str, list[str]]  # each flag's name, and the words it becomes on the command line
+    folder: Path
+
+    def __str__(self) -> str:
+        return f"{self.label} | {self.env_id} | seed {self.seed}"
+
+    @property
+    def arguments(self) -> list[str]:
+        """What the script is told, apart from its folder. With `=`, a label may begin with a dash."""
+        identity = [f"--exp-name={self.label}", f"--env-id={self.env_id}", f"--seed={self.seed}"]
+        return identity + [word for words in self.flags.values() for word in words]
+
+    @property
+    def command(self) -> list[str]:
+        return [sys.executable, str(self.script), *self.arguments, f"--run-dir={self.folder}"]
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_suffix(".log")  # beside the folder: a script refuses a folder with foreign files
+
+    def start(self, gpu: str | None = None) -> subprocess.Popen[bytes]:
+        """Starts the script in a session of its own, so that a Ctrl-C reaches it once, through the sweep."""
+        env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        if gpu is not None:
+            env["CUDA_VISIBLE_DEVICES"] = gpu
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        with self.log.open("ab") as log:
+            log.write(os.fsencode(f"$ {shlex.join(self.command)}\n"))
+            log.flush()
+            return subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True
+            )
+
+    def mark_finished(self) -> None:
+        self.folder.with_suffix(".done").write_text(self._receipt(), encoding="utf-8")
+
+    def is_finished(self) -> bool:
+        """True if this very command exited 0 and the folder is as it left it. Otherwise the script decides."""
+        try:
+            return self.folder.with_suffix(".done").read_text(encoding="utf-8") == self._receipt()
+        except (OSError, ValueError):
+            return False
+
+    def _receipt(self) -> str:
+        files = [self.folder / name for name in ("config.json", "metrics.csv", "checkpoint.pt")]
+        sizes = {file.name: file.stat().st_size for file in files if file.exists()}
+        return json.dumps({"arguments": sorted(self.arguments), "sizes": sizes})
+
+
+def last_line(path: Path) -> str:
+    """The last line that has any text, or "" if there is none. Reads only the end of the file."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))
+            lines = file.read().decode(errors="replace").strip().splitlines()
+    except OSError:
+        return ""
+    return lines[-1] if lines else ""

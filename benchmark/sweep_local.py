@@ -1,0 +1,118 @@
+"""Run jobs on this machine, a few at a time."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .sweep_job import Job, last_line
+
+
+@dataclass
+class Running:
+    job: Job
+    process: subprocess.Popen[bytes]
+    gpu: str | None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def visible_gpus() -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [gpu.strip() for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu.strip()]
+    torch = sys.modules.get("torch")  # checking the scripts has imported it, if they use it
+    return [str(index) for index in range(torch.cuda.device_count())] if torch else []
+
+
+@contextlib.contextmanager
+def caught_signals(*names: str) -> Iterator[list[int]]:
+    """Yields a list that grows with each signal. A hang-up stays ignored under nohup."""
+    caught: list[int] = []
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def fraction_done(job: Job, budget: int) -> float:
+    step = last_line(job.folder / "metrics.csv").partition(",")[0]
+    return min(1.0, int(step) / budget) if step.isdecimal() and budget else 0.0
+
+
+def run_locally(jobs: list[Job], slots: int, budgets: dict[Path, int]) -> int:
+    """Runs the jobs in order, prints a summary, and returns the sweep's exit status."""
+    waiting, gpus = deque(jobs), visible_gpus()
+    running: list[Running] = []
+    finished: list[Job] = []
+    failed: list[tuple[Job, int]] = []
+    answered = 0  # signals passed on so far
+    layout = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
+    with (
+        caught_signals("SIGINT", "SIGTERM", "SIGHUP") as signals,
+        tqdm(total=len(jobs), bar_format=layout, disable=None, smoothing=0) as bar,
+    ):
+        try:
+            while running or (waiting and not signals):
+                while waiting and len(running) < slots and not signals:
+                    gpu = min(gpus, key=[run.gpu for run in running].count, default=None)
+                    job = waiting.popleft()
+                    running.append(Running(job, job.start(gpu), gpu))
+                time.sleep(0.1)
+                if len(signals) > answered:
+                    stop(running, at_once=answered > 0 and signals[-1] == signal.SIGINT)
+                    answered = len(signals)
+                for run in [run for run in running if run.process.poll() is not None]:
+                    running.remove(run)
+                    status = run.process.returncode
+                    if status == 0:
+                        run.job.mark_finished()
+                        finished.append(run.job)
+                        say(f"finished: {run.job}")
+                    elif not (signals and (status < 0 or status > 128)):
+                        failed.append((run.job, status))
+                        say(f"FAILED: {run.job}")
+                under_way = sum(fraction_done(run.job, budgets[run.job.folder]) for run in running)
+                bar.n = len(finished) + len(failed) + under_way
+                bar.set_description_str(f"{len(finished)} finished, {len(running)} running, {len(waiting)} waiting")
+        finally:  # if the sweep itself fails, it leaves nothing running
+            for run in running:
+                run.process.terminate()
+            for run in running:
+                run.process.wait()
+    left = len(jobs) - len(finished) - len(failed)
+    say(
+        f"{len(finished)} finished, {len(failed)} failed" + (f", {left} left; repeat the command to go on" * bool(left))
+    )
+    for job, status in failed:
+        say(f"FAILED with exit status {status}: {job}\n  {last_line(job.log)}\n  log: {job.log}")
+    return 128 + signals[0] if left else int(bool(failed))
+
+
+def stop(running: list[Running], at_once: bool) -> None:
+    for run in running:
+        if at_once:
+            run.process.kill()
+        elif os.name == "posix":  # a Windows console has already sent its Ctrl-C to every process
+            run.process.terminate()
+    if not at_once:
+        say("Stopping: each run saves a checkpoint. Another Ctrl-C kills them instead.")
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal or pipe must not cut the checkpoints short
+        tqdm.write(text)
+        sys.stdout.flush()

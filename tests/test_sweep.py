@@ -1,0 +1,171 @@
+"""Sweeps on this machine, with a stand-in script that starts quickly."""
+
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from sweep_helpers import HEAD, SWEEP, VARIANT, configs, wait_until, write_experiment
+
+from benchmark.sweep import main
+from benchmark.sweep_file import read_experiment
+
+
+@pytest.fixture(autouse=True)
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def sweep(folder, text, *flags):
+    return main([str(write_experiment(folder, text)), "--jobs", "1", *flags])
+
+
+def test_variants_grids_envs_and_seeds_expand_in_file_order(tmp_path):
+    text = """
+        script = "count.py"
+        envs = ["A-v0", "ALE/B-v0"]
+        seeds = [2, 1]
+        flags = { total_timesteps = 1e6, anneal-lr = false }
+        grid = { learning-rate = [1e-3, 1] }
+        [[variants]]
+        label = "z"
+        [[variants]]
+        label = "own"
+        envs = ["C-v0"]
+        seeds = [7]
+        flags = { learning_rate = 0.5, threads = 2, anneal_lr = true, widths = [4, 4], env-kwargs = { max_speed = 2 } }
+    """
+    jobs = read_experiment(write_experiment(tmp_path, text), tmp_path).jobs
+    labels, envs = ["z learning-rate=0.001", "z learning-rate=1"], ["A-v0", "ALE/B-v0"]
+    expected = [(label, env, seed) for label in labels for env in envs for seed in (2, 1)] + [("own", "C-v0", 7)]
+    assert [(job.label, job.env_id, job.seed) for job in jobs] == expected
+    assert jobs[0].folder == tmp_path / "z,learning-rate=0.001" / "A-v0" / "seed-2"
+    assert jobs[0].arguments[3:] == [
+        "--threads=1",
+        "--total-timesteps=1000000",
+        "--no-anneal-lr",
+        "--learning-rate=0.001",
+    ]
+    assert jobs[-1].arguments[3:] == [
+        *("--total-timesteps=1000000", "--learning-rate=0.5", "--threads=2", "--anneal-lr"),
+        *("--widths", "4", "4", '--env-kwargs={"max_speed": 2}'),
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
+    text = HEAD + '[[variants]]\nlabel = "größer"\n'
+    path = write_experiment(tmp_path, text)
+    plain = read_experiment(path, tmp_path)
+    path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_experiment(path, tmp_path) == plain
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEAD + "seed = 1\n" + VARIANT, "unknown key 'seed' in the top of the file (did you mean 'seeds'?)"),
+        (HEAD + VARIANT + "flag = {}", "unknown key 'flag' in variant 'a'"),
+        (HEAD + VARIANT + 'script = "gone.py"', "gone.py"),
+        (HEAD + VARIANT + 'script = "experiment.toml"', "not a PlainRL script"),
+        (HEAD + VARIANT + VARIANT, "two variants have the label 'a'"),
+        (HEAD + VARIANT + VARIANT.replace('"a"', '"A"'), "cannot be told apart"),
+        (HEAD + VARIANT + "grid = { learning-rate = [1, 1.0] }", "cannot be told apart"),
+        (HEAD + VARIANT + "flags = { learnin-rate = 1 }", "no flag 'learnin-rate' (did you mean 'learning-rate'?)"),
+        (HEAD + VARIANT + "grid = { learning-rate = [1, -1] }", "--learning-rate must be positive"),
+        (HEAD + VARIANT + "flags = { total-timesteps = 'many' }", "many"),
+        (HEAD + VARIANT + "flags = { seed = 3 }", "it is set by `seeds`"),
+        (HEAD + VARIANT + "flags = { anneal-lr = true, anneal_lr = false }", "given twice"),
+        (HEAD + VARIANT + "flags = '--learning-rate 1'", "`flags` must be a table"),
+        (HEAD + VARIANT + "grid = { learning-rate = 1 }", "needs a list of values"),
+        (HEAD + VARIANT + "seeds = 3", "seeds = [1, 2, 3], not 3"),
+        (HEAD + VARIANT + "seeds = [1, 1]", "listed twice"),
+        (HEAD + VARIANT + "seeds = [1, -1]", "negative"),
+        (HEAD + VARIANT + "envs = []", "envs = "),
+        (HEAD + "[[variants]]", "variant 1 needs a label"),
+        (HEAD + "[variants]\nlabel = 'a'", "two brackets"),
+        (HEAD + "label 'a'", "line 4"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_starts(tmp_path, capsys, text, message):
+    assert sweep(tmp_path, text) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_missing_file_or_a_broken_script_is_named(tmp_path, capsys):
+    assert main(["absent.toml"]) == 2
+    assert "absent.toml: cannot read" in capsys.readouterr().err
+    (tmp_path / "typo.py").write_text("def parse_flags(:\n")
+    assert sweep(tmp_path, HEAD + VARIANT + "script = 'typo.py'") == 2
+    assert "typo.py cannot be imported: SyntaxError" in capsys.readouterr().err
+
+
+def test_labels_and_paths_stay_text_in_a_run_and_in_a_printed_command(tmp_path, capsys):
+    label = """-it's "my_label" $(touch x) ../50%"""
+    folder = tmp_path / """my "own" folder's"""
+    text = HEAD + f"[[variants]]\nlabel = '''{label}'''"
+    assert sweep(folder, text, "--out", str(folder / "a b"), "--dry-run") == 0
+    command = capsys.readouterr().out
+    assert f"--exp-name={label}" in shlex.split(command)
+    assert not (folder / "a b").exists()
+    assert sweep(folder, text, "--out", str(folder / "a b")) == 0
+    [swept] = configs(folder / "a b")
+    assert swept["options"]["exp_name"] == label
+    subprocess.run(command, shell=True, check=True)
+    assert configs(folder / "a b")[0]["options"] == swept["options"]
+    assert not (tmp_path / "x").exists()
+
+
+def test_repeating_skips_the_finished_unless_the_budget_grew_or_the_run_is_gone(tmp_path):
+    run = tmp_path / "runs/experiment/a/Count-v0/seed-1"
+
+    def starts(steps):
+        assert sweep(tmp_path, HEAD + VARIANT + f"flags.total-timesteps = {steps}") == 0
+        return [line.split()[-1] for line in run.with_suffix(".log").read_text().splitlines() if "starting" in line]
+
+    assert starts(3) == ["0"]
+    assert starts(3) == ["0"]
+    assert starts(5) == ["0", "3"]
+    shutil.rmtree(run)
+    assert starts(5) == ["0", "3", "0"]
+
+
+def test_an_edit_that_would_mislabel_existing_runs_is_noticed(tmp_path, capsys):
+    assert sweep(tmp_path, HEAD + VARIANT + "flags.learning-rate = 0.5") == 0
+    with (tmp_path / "count.py").open("a") as script:
+        script.write("# edited\n")
+    assert main(["experiment.toml"]) == 0
+    assert "count.py has changed" in capsys.readouterr().err
+    assert sweep(tmp_path, HEAD + VARIANT) == 2
+    assert "now has learning-rate = 0.1" in capsys.readouterr().err
+
+
+def test_a_failed_run_is_named_and_does_not_stop_the_rest(tmp_path, capsys):
+    assert sweep(tmp_path, HEAD + VARIANT + 'envs = ["Broken-v0", "Count-v0"]') == 1
+    output = capsys.readouterr().out
+    assert "1 finished, 1 failed\nFAILED with exit status 1: a | Broken-v0 | seed 1\n  the env is broken" in output
+    assert (tmp_path / "runs/experiment/a/Count-v0/seed-1/checkpoint.pt").read_text() == "3"
+
+
+def test_ctrl_c_checkpoints_every_run_and_the_same_command_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    path = write_experiment(tmp_path, HEAD + VARIANT + "seeds = [1, 2, 3]\nflags.wait-for = 'go'")
+    runs = tmp_path / "runs"
+    with subprocess.Popen([sys.executable, SWEEP, path, "--jobs", "2"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: len(list(runs.rglob("metrics.csv"))) == 2, "two runs to start")
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert "0 finished, 0 failed, 3 left" in process.communicate()[0]
+    assert process.returncode == 130
+    assert [file.read_text() for file in runs.rglob("checkpoint.pt")] == ["1", "1"]
+    assert [config["env"] for config in configs(runs)] == [
+        {"CUDA_VISIBLE_DEVICES": gpu, "OMP_NUM_THREADS": "1"} for gpu in "46"
+    ]
+    (tmp_path / "go").touch()
+    assert main([str(path), "--jobs", "1"]) == 0
+    assert [file.read_text() for file in runs.rglob("checkpoint.pt")] == ["3", "3", "3"]
+    assert "starting at step 1" in (runs / "experiment/a/Count-v0/seed-2.log").read_text()
