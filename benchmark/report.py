@@ -1,0 +1,96 @@
+"""Turn runs into learning curves and tables for a paper.
+
+Reads PlainRL's run folders, the TensorBoard logs of CleanRL and Stable-Baselines3, and an earlier report's curves.csv.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "benchmark"
+
+from .report_curves import CURVES, write_curves
+from .report_figures import write_figures
+from .report_groups import make_groups
+from .report_read import find_runs
+from .report_run import ReportError, Run
+from .report_scores import improvement_table, iqm_table, read_ranges, summary_table
+
+
+@dataclass
+class Options:
+    folders: tyro.conf.Positional[list[Path]]
+    """folders to search for runs, at any depth"""
+    out: Path = Path("report")
+    """folder for the figures and tables"""
+    labels: tuple[str, ...] = ()
+    """only these variants (exp_name), in this order"""
+    envs: tuple[str, ...] = ()
+    """only these envs"""
+    training: bool = False
+    """use training returns in place of evaluations, to compare like with like against CleanRL"""
+    normalize: Path | None = None
+    """a CSV file of env_id,low,high: the returns that count as 0 and 1 in the interquartile mean"""
+    sb3_env: str | None = None
+    """the env of the Stable-Baselines3 logs, if their paths do not name it"""
+    width: float | None = None
+    """figure width in inches; default: 3.25 for one env, 6.75 for several"""
+
+
+def select(runs: list[Run], labels: tuple[str, ...], envs: tuple[str, ...]) -> list[Run]:
+    for flag, wanted, present in (
+        ("--labels", labels, {run.exp_name for run in runs}),
+        ("--envs", envs, {run.env_id for run in runs}),
+    ):
+        if missing := [name for name in wanted if name not in present]:
+            raise ReportError(f"{flag}: no run has {missing[0]!r}; there are {', '.join(map(repr, sorted(present)))}")
+    runs = [run for run in runs if (not labels or run.exp_name in labels) and (not envs or run.env_id in envs)]
+    if not runs:
+        raise ReportError("no run has both one of the --labels and one of the --envs")
+    return sorted(runs, key=lambda r: (labels.index(r.exp_name) if labels else 0, r.exp_name, r.env_id, r.seed or 0))
+
+
+def report(options: Options, warnings: list[str]) -> str:
+    """Writes the report and returns its summary. Raises ReportError, before it writes anything, on bad input."""
+    if not options.folders:
+        raise ReportError("name at least one folder of runs")
+    if options.width is not None and not 2 <= options.width <= 30:
+        raise ReportError("--width is in inches, and must be between 2 and 30")
+    reference = read_ranges(options.normalize) if options.normalize else None
+    kind = "training" if options.training else "evaluation"
+    found = find_runs(options.folders, options.out, kind, options.sb3_env, warnings)
+    if not found:
+        raise ReportError("found no runs to report on")
+    runs = select(found, options.labels, options.envs)
+    curves = options.out / CURVES
+    if any(run.path.resolve() == curves.resolve() and run not in runs for run in found):
+        raise ReportError(f"{curves} is an input and would lose the runs that are not selected; use another --out")
+    groups = make_groups(runs, warnings)
+    tables = [summary_table(groups), iqm_table(groups, reference), improvement_table(groups)]
+    options.out.mkdir(parents=True, exist_ok=True)
+    write_curves(runs, curves)
+    for table in tables:
+        table.write(options.out)
+    write_figures(groups, options.out, options.width)
+    return f"{tables[0].markdown()}\nFigures and tables are in {options.out}"
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = tyro.cli(Options, args=argv, description=__doc__, config=(tyro.conf.FlagCreatePairsOff,))
+    warnings: list[str] = []
+    errors = []
+    try:
+        print(report(options, warnings), flush=True)
+    except (ReportError, OSError) as error:
+        errors.append(f"error: {error}")
+    for line in [f"warning: {warning}" for warning in warnings] + errors:
+        print(line, file=sys.stderr)
+    return 2 if errors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

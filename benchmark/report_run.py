@@ -1,0 +1,60 @@
+"""What a report knows about one run, whichever library wrote it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+WINDOW = 100  # training returns are a mean over this many episodes, as in Stable-Baselines3's logs
+MAX_POINTS = 500  # of a training curve; evaluations are all kept
+
+
+class ReportError(Exception):
+    """A problem with the input. The message names it."""
+
+
+@dataclass(eq=False)
+class Run:
+    exp_name: str
+    env_id: str
+    seed: int | None  # Stable-Baselines3 does not log it
+    curve: np.ndarray  # (points, 3): step, seconds, return; steps increase
+    path: Path  # its folder, or the curves.csv it came from
+    kind: str = "evaluation"  # or "training"
+    status: str = "finished"  # or "short", or "stopped" at its --stop-return
+    script: str = ""  # a hash of its script
+    settings: dict[str, Any] = field(default_factory=dict)  # what must agree before runs are averaged
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.curve).all():
+            raise ValueError("it has a return that is not a finite number")
+
+    @property
+    def last_step(self) -> int:
+        return int(self.curve[-1, 0])
+
+    @property
+    def score(self) -> float:
+        return float(self.curve[-1, 2])
+
+
+def without_replaced(points: np.ndarray) -> np.ndarray:
+    """Where the steps go back, a run was resumed from a checkpoint: the later points replace the earlier."""
+    steps = points[:, 0]
+    keep = np.ones(len(points), dtype=bool)
+    for restart in np.flatnonzero(np.diff(steps) < 0) + 1:
+        keep[:restart] &= steps[:restart] < steps[restart]
+    return points[keep]
+
+
+def make_curve(points: np.ndarray, kind: str, window: int = 1) -> np.ndarray:
+    """Logged (step, seconds, value) rows as a curve with one point for each step."""
+    points = without_replaced(points)
+    if window > 1:
+        points[:, 2] = pd.Series(points[:, 2]).rolling(window, min_periods=1).mean()
+    points = points[np.append(np.diff(points[:, 0]) > 0, True)]
+    if kind == "training" and len(points) > MAX_POINTS:
+        points = points[np.linspace(0, len(points) - 1, MAX_POINTS).round().astype(int)]
+    return points

@@ -1,0 +1,107 @@
+"""The numbers in a report's three tables: scores on each env, the interquartile mean, and pairwise improvement."""
+
+import csv
+import itertools
+import math
+from pathlib import Path
+
+import numpy as np
+
+from .report_groups import Group
+from .report_run import WINDOW, ReportError
+from .report_stats import interquartile_mean, probability_of_improvement, t_interval
+from .report_tables import Table
+
+INTERVAL = ["ci95_low", "ci95_high"]
+BOOTSTRAP = "The interval is a 95% percentile bootstrap, stratified by env; it needs two seeds on every env."
+Ranges = dict[str, tuple[float, float]]  # for each env, the returns that count as 0 and as 1
+
+
+def summary_table(groups: list[Group]) -> Table:
+    rows = []
+    for group in sorted(groups, key=lambda group: group.env_id):
+        scores = np.sort(group.scores)
+        mean, low, high = map(float, t_interval(scores))
+        std = float(scores.std(ddof=1)) if len(scores) > 1 else math.nan
+        steps = round(sum(run.last_step for run in group.runs) / len(scores))
+        notes = "; ".join(group.notes)
+        rows.append([group.label, group.env_id, steps, len(scores), mean, std, low, high, group.kind, notes])
+    caption = "Each run's final evaluation return: mean, sample standard deviation and 95% t interval over seeds."
+    if any(group.kind == "training" for group in groups):
+        caption += f" A training return is the mean of a run's last {WINDOW} training episodes."
+    columns = ["exp_name", "env_id", "steps", "seeds", "mean", "std", *INTERVAL, "return_kind", "notes"]
+    return Table("summary", columns, rows, caption)
+
+
+def scores_by_label(groups: list[Group]) -> dict[str, dict[str, np.ndarray]]:
+    scores: dict[str, dict[str, np.ndarray]] = {}
+    for group in groups:
+        scores.setdefault(group.label, {})[group.env_id] = group.scores
+    return scores
+
+
+def caveat(groups: list[Group]) -> str:
+    labels = dict.fromkeys(group.label for group in groups if group.unfinished)
+    return f" Unfinished runs count with their latest score: {', '.join(labels)}." if labels else ""
+
+
+def iqm_table(groups: list[Group], reference: Ranges | None) -> Table:
+    scores = scores_by_label(groups)
+    columns = ["exp_name", "envs", "runs", "iqm", *INTERVAL]
+    envs = sorted(set.intersection(*map(set, scores.values())))
+    if not envs:
+        return Table("iqm", columns, [], "No env was run by every variant. Choose some with --labels.")
+    ranges = {}
+    for env in envs:
+        if reference is not None and env not in reference:
+            raise ReportError(f"the --normalize file has no row for {env}")
+        everyone = np.concatenate([by_env[env] for by_env in scores.values()])
+        ranges[env] = reference[env] if reference else (everyone.min(), everyone.max())
+    rows = []
+    for label, by_env in scores.items():
+        normalised = [normalise(by_env[env], *ranges[env]) for env in envs]
+        rows.append([label, len(envs), sum(map(len, normalised)), *interquartile_mean(normalised)])
+    source = "the given reference returns" if reference else "the lowest and highest final score of any run here"
+    stated = "; ".join(f"{env}: {low:.6g} and {high:.6g}" for env, (low, high) in ranges.items())
+    caption = (
+        f"Interquartile mean of normalised scores on the envs that every variant ran. "
+        f"On each env, 0 and 1 are {source} ({stated}). {BOOTSTRAP}{caveat(groups)}"
+    )
+    if any(len({len(by_env[env]) for env in envs}) > 1 for by_env in scores.values()):
+        caption += " Seed counts differ between envs, and an env with more seeds weighs more."
+    return Table("iqm", columns, rows, caption)
+
+
+def normalise(scores: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Where every run has the same score, each is as good as the best."""
+    return (scores - low) / (high - low) if high > low else np.ones_like(scores)
+
+
+def improvement_table(groups: list[Group]) -> Table:
+    rows = []
+    for (label, x), (other, y) in itertools.combinations(scores_by_label(groups).items(), 2):
+        if envs := sorted(x.keys() & y.keys()):
+            estimate = probability_of_improvement([x[env] for env in envs], [y[env] for env in envs])
+            rows.append([label, other, len(envs), *estimate])
+    caption = (
+        "Probability that a run of the first variant scores above a run of the second, averaged over the envs "
+        f"that both ran. A tie counts as half. {BOOTSTRAP}{caveat(groups)}"
+    )
+    return Table("improvement", ["exp_name", "versus", "envs", "probability", *INTERVAL], rows, caption)
+
+
+def read_ranges(path: Path) -> Ranges:
+    ranges: Ranges = {}
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    rows = [(number, [cell.strip() for cell in row]) for number, row in enumerate(csv.reader(lines), 1) if any(row)]
+    if not rows or [cell.lower() for cell in rows[0][1]] != ["env_id", "low", "high"]:
+        raise ReportError(f"{path} must be a UTF-8 file that begins with the line env_id,low,high")
+    for number, row in rows[1:]:
+        try:
+            env, low, high = row[0], *map(float, row[1:])
+            if env in ranges or not -math.inf < low < high < math.inf:
+                raise ValueError
+        except ValueError:
+            raise ReportError(f"{path}, line {number}: expected a new env id and two numbers, low below high") from None
+        ranges[env] = (low, high)
+    return ranges
