@@ -251,7 +251,7 @@ class Minimizer:
         loss, figures = loss_fn(*inputs)
         grads = torch.autograd.grad(loss, self.params, materialize_grads=True)  # for these parameters only
         if self.max_grad_norm:
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads)))
+            norm = torch.cat([grad.flatten() for grad in grads]).norm()
             grads = torch._foreach_mul(grads, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
         return grads, {name: value.detach() for name, value in figures.items()}
 
@@ -393,6 +393,8 @@ def gym_make(args: Args, **kwargs: Any) -> gym.Env:
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores are on the older versions
+    if "mujoco" in sys.modules:  # or it repeats its warnings for every env
+        sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
     try:
         return gym.make(args.env_id, **{**args.env_kwargs, **kwargs})
     except Exception as error:
