@@ -18,6 +18,7 @@ from .sweep_check import check_jobs, edited_scripts
 from .sweep_file import read_experiment
 from .sweep_job import SweepError
 from .sweep_local import run_locally, usable_cores
+from .sweep_slurm import sbatch_options, submit
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Options:
     """folder for the runs; default: runs/<the file's name>"""
     jobs: int | None = None
     """runs at a time; default: one for each core, and no limit on Slurm"""
+    slurm: bool = False
+    """submit the runs to Slurm as a job array"""
     dry_run: bool = False
     """check the file and print the commands, but start nothing"""
 
@@ -39,6 +42,7 @@ def sweep(options: Options) -> int:
     out = options.out or Path("runs", options.experiment.stem)
     try:
         experiment = read_experiment(options.experiment, out)
+        resources = sbatch_options(experiment.slurm)
         args = check_jobs(experiment.jobs)
     except SweepError as error:
         raise SweepError(f"{options.experiment}: {error}") from None
@@ -47,6 +51,9 @@ def sweep(options: Options) -> int:
     jobs = [job for job in experiment.jobs if not job.is_finished()]
     print(f"{len(experiment.jobs)} runs in {out}, {len(experiment.jobs) - len(jobs)} already finished", file=sys.stderr)
     if not jobs:
+        return 0
+    if options.slurm:
+        submit(jobs, out, resources, options.jobs, options.dry_run)
         return 0
     if options.dry_run:
         print(*(shlex.join(job.command) for job in jobs), sep="\n")

@@ -1,10 +1,13 @@
-"""One run of a sweep: its command, its log, and whether it has finished."""
+"""One run of a sweep: its command, its process, its log, and whether it has finished."""
 
+import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,3 +80,17 @@ def last_line(path: Path) -> str:
     except OSError:
         return ""
     return lines[-1] if lines else ""
+
+
+@contextlib.contextmanager
+def caught_signals(*names: str) -> Iterator[list[int]]:
+    """Yields a list that grows with each signal. A hang-up stays ignored under nohup."""
+    caught: list[int] = []
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -7,13 +7,12 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from tqdm import tqdm
 
-from .sweep_job import Job, last_line
+from .sweep_job import Job, caught_signals, last_line
 
 
 @dataclass
@@ -32,20 +31,6 @@ def visible_gpus() -> list[str]:
         return [gpu.strip() for gpu in os.environ["CUDA_VISIBLE_DEVICES"].split(",") if gpu.strip()]
     torch = sys.modules.get("torch")  # checking the scripts has imported it, if they use it
     return [str(index) for index in range(torch.cuda.device_count())] if torch else []
-
-
-@contextlib.contextmanager
-def caught_signals(*names: str) -> Iterator[list[int]]:
-    """Yields a list that grows with each signal. A hang-up stays ignored under nohup."""
-    caught: list[int] = []
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    numbers = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
-    before = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def fraction_done(job: Job, budget: int) -> float:

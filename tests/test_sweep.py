@@ -87,6 +87,10 @@ def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
         (HEAD + "[[variants]]", "variant 1 needs a label"),
         (HEAD + "[variants]\nlabel = 'a'", "two brackets"),
         (HEAD + "label 'a'", "line 4"),
+        (HEAD + VARIANT + "[slurm]\ngpu = 1", "unknown key 'gpu' in [slurm]"),
+        (HEAD + VARIANT + "[slurm]\nmemory = 8", 'memory = "8G"'),
+        (HEAD + VARIANT + "[slurm]\ntime = '3:00'", "at least 240 seconds"),
+        (HEAD + VARIANT + "[slurm]\noptions = '--qos=low'", "options = ["),
     ],
 )
 def test_a_mistake_is_named_before_anything_starts(tmp_path, capsys, text, message):

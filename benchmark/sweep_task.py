@@ -1,0 +1,49 @@
+"""One task of a sweep's Slurm array: run a job, and requeue it if Slurm cut it short. Started by sweep_slurm.py."""
+
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "benchmark"
+
+from .sweep_job import SweepError, caught_signals
+from .sweep_slurm import read_plan, slurm
+
+
+def should_requeue(task: str, signals: list[int]) -> bool:
+    """Pre-emption and scancel both send SIGTERM, so only the job's record tells them apart."""
+    record = slurm("scontrol", "show", "job", task)
+    out_of_time = signal.SIGUSR1 in signals and "JobState=RUNNING" in record
+    return out_of_time or bool(re.search(r"\bReason=TimeLimit|\bPreemptTime=(?!None)", record))
+
+
+def main(plan: Path) -> int:
+    index = os.environ["SLURM_ARRAY_TASK_ID"]
+    task = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{index}"  # the last task's own job id stands for the whole array
+    with caught_signals("SIGUSR1", "SIGTERM") as signals:
+        job = read_plan(plan)[int(index)]
+        print(f"{job}, log: {job.log}", flush=True)
+        process = job.start()
+        while process.poll() is None and not signals:
+            time.sleep(0.2)
+        process.terminate()  # the script saves a checkpoint, unless it has ended already
+        status = process.wait()
+        if status == 0:
+            job.mark_finished()
+            return 0
+        print(f"exit status {status}", flush=True)
+        try:
+            if signals and should_requeue(task, signals):
+                slurm("scontrol", "requeue", task)
+        except SweepError as error:  # as when Slurm has requeued it already
+            print(error, flush=True)
+    return status if status > 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
