@@ -31,7 +31,6 @@ import math
 import os
 import random
 import re
-import secrets
 import shlex
 import shutil
 import signal
@@ -395,17 +394,10 @@ class ActionScaler:
 # <<< shared: action scaler
 
 
-# >>> shared: vector env
+# >>> shared: flat env
 def make_env(args: Args, **kwargs: Any) -> gym.Env:
     """One env whose observations are flat vectors of floats. Keywords go to `gym.make`."""
-    return flatten(gym_make(args, **kwargs))
-
-
-# <<< shared: vector env
-
-
-# >>> shared: flatten
-def flatten(env: gym.Env) -> gym.Env:
+    env = gym_make(args, **kwargs)
     space = env.observation_space
     require(space.is_np_flattenable, f"Observations of {space} have no fixed size. Wrap the env to give them one.")
     if isinstance(space, Box) and len(space.shape) == 1 and space.dtype in (np.float32, np.float64):
@@ -413,7 +405,7 @@ def flatten(env: gym.Env) -> gym.Env:
     return gym.wrappers.DtypeObservation(gym.wrappers.FlattenObservation(env), np.float32)
 
 
-# <<< shared: flatten
+# <<< shared: flat env
 
 
 # >>> shared: envs
@@ -485,16 +477,10 @@ class Envs:
         vector: Any = gym.vector.AsyncVectorEnv if run.options.async_envs else gym.vector.SyncVectorEnv
         # We reset ended envs ourselves: Gymnasium's default would spend a step, which is no transition, on that.
         self.run, self.vector = run, vector(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-        run.enter_context(contextlib.closing(self.vector))
-        if run.options.async_envs:  # workers must outlive a signal to give up their episodes, but not the run
+        run.callback(self.close)
+        if run.options.async_envs:  # workers must outlive a signal, to hand over their episodes
             self.vector.call("ignore_signals")
-            run.push(lambda failed, *_: failed and self.kill_workers())
         self.reset(np.ones(len(makers), bool))
-
-    def kill_workers(self) -> None:
-        self.vector.closed = True
-        for worker in self.vector.processes:
-            worker.kill()
 
     def reset(self, mask: np.ndarray) -> None:
         self.first, self.obs = mask, self.vector.reset(options={"reset_mask": mask})[0]
@@ -505,8 +491,8 @@ class Envs:
         self.run.step += len(action)
         self.run.require_finite("The policy's action", action)
         next_obs, reward, terminated, truncated, self.info = self.vector.step(action)
-        self.run.require_finite("The env's reward", reward)
         self.run.require_finite("The env's observation", next_obs)
+        self.run.require_finite("The env's reward", reward)
         self.obs, self.first = next_obs, terminated | truncated
         if "return" in self.info:
             for i in np.flatnonzero(self.first):
@@ -522,6 +508,12 @@ class Envs:
         self.obs, self.first, restored = map(np.stack, zip(*self.vector.call("replay", state["records"]), strict=True))
         if not restored.all():
             warn("an episode in progress was too long to replay, or came out differently. A fresh one starts.")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, EOFError):  # a worker has died
+            self.vector.close(timeout=5)
+        for worker in getattr(self.vector, "processes", []):
+            worker.kill()
 
 
 # <<< shared: envs
@@ -584,9 +576,8 @@ def stream_seed(*names: int | str) -> int:
 
 def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:
     """The array on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
-    array = np.asarray(array)
-    array = array if array.dtype.kind in "iu" else array.astype(np.float32, copy=False)
-    return torch.from_numpy(array).to(next(module.parameters()).device)
+    dtype = None if array.dtype.kind in "iu" else torch.float32
+    return torch.tensor(array, dtype=dtype, device=next(module.parameters()).device)
 
 
 def evaluate(agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int) -> list[float]:
@@ -652,12 +643,23 @@ def read_config(folder: Path) -> dict[str, Any] | None:
         raise RunError(f"{folder} has no config.json for this script ({error}). Choose a new --run-dir.") from error
 
 
+def write_config(folder: Path, args: Args, options: Options) -> None:
+    versions = {name: sys.modules[name].__version__ for name in ("torch", "gymnasium", "numpy")}
+    config = {"format": 1, "algorithm": ALGORITHM, "args": asdict(args), "options": asdict(options)}
+    config["versions"] = {"python": sys.version.split()[0], **versions}
+    save(folder / "config.json", json.dumps(config, indent=2, default=str).encode())
+
+
+def log_files(folder: Path) -> list[Path]:
+    return [*folder.glob("metrics.csv"), *folder.glob("events.out.tfevents.*")]
+
+
 class Logs:
     """One stream of numbers, written to metrics.csv, TensorBoard, W&B and the progress bar."""
 
     def __init__(self, run: "Run", sizes: dict[str, int]) -> None:
         self.folder, self.recent, self.printed = run.folder, collections.deque[float](maxlen=20), time.monotonic()
-        for path in self.files():  # forget what was logged after the checkpoint
+        for path in log_files(run.folder):  # forget what was logged after the checkpoint
             os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
         self.csv = run.enter_context((run.folder / "metrics.csv").open("a", encoding="utf-8", newline=""))
         self.csv.write("" if self.csv.tell() else "step,seconds,tag,value\n")
@@ -670,9 +672,6 @@ class Logs:
             where = {"project": run.options.wandb_project_name, "entity": run.options.wandb_entity, "dir": run.folder}
             self.wandb = wandb.init(id=run.id, name=run.folder.name, config=asdict(run.args), resume="allow", **where)
             run.enter_context(self.wandb).define_metric("*", step_metric="global_step")
-
-    def files(self) -> list[Path]:
-        return [*self.folder.glob("metrics.csv"), *self.folder.glob("events.out.tfevents.*")]
 
     def write(self, step: int, seconds: float, tag: str, value: float) -> None:
         self.csv.write(f"{step},{seconds:.3f},{tag},{value}\n")
@@ -691,11 +690,12 @@ class Logs:
             left, self.printed = tqdm.format_interval(max(total - step, 0) / speed), time.monotonic()
             print(f"step {step:,} of {total:,}, {recent}, {speed:,.0f} steps/s, {left} left", flush=True)
 
-    def sizes(self) -> dict[str, int]:
+    def flush(self) -> dict[str, int]:
+        """Returns the files' sizes, which a resumed run cuts them back to."""
         self.board.flush()
         self.csv.flush()
         os.fsync(self.csv.fileno())
-        return {path.name: path.stat().st_size for path in self.files()}
+        return {path.name: path.stat().st_size for path in log_files(self.folder)}
 
 
 class Run(contextlib.ExitStack):
@@ -704,12 +704,13 @@ class Run(contextlib.ExitStack):
     def __init__(self, args: Args, options: Options) -> None:
         super().__init__()
         check_flags(args, options)
-        self.args, self.options, self.id = args, options, secrets.token_hex(4)
+        self.args, self.options, self.id = args, options, os.urandom(4).hex()
         self.device = options.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
         check_machine(options, self.device)
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id[-80:]}__{options.exp_name[:40]}__{args.seed}")
         self.folder = Path(options.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{self.id}")
         self.step, self.last_return, self.best_return, self.signal = 0, -math.inf, -math.inf, 0
+        self.logs: Any = None
         torch.set_num_threads(options.threads)
         for seeder in (random.seed, np.random.seed, torch.manual_seed):
             seeder(stream_seed(args.seed, "global"))
@@ -735,36 +736,28 @@ class Run(contextlib.ExitStack):
 
     def begin(self, **parts: Any) -> None:
         """Takes the folder. Each part is saved in every checkpoint, and is restored now if there is one."""
-        self.parts, script = parts, Path(__file__).read_bytes()
+        self.parts, script, original = parts, Path(__file__).read_bytes(), self.folder / "script.py"
         self.claim_folder()
-        saved = load(self.folder / "checkpoint.pt") if any(self.folder.glob("*.pt")) or self.has_metrics() else {}
-        if (self.folder / "script.py").exists() and (self.folder / "script.py").read_bytes() != script:
-            warn(f"this script differs from {self.folder / 'script.py'}, which began the run.")
-        if saved:
-            self.restore(saved)
-        print(f"{self.folder}: {'already finished' if self.finished else 'training'} at step {self.step:,}", flush=True)
-        if self.finished:
-            return
-        versions = {name: str(sys.modules[name].__version__) for name in ("torch", "gymnasium", "numpy")}
-        config = {"format": 1, "algorithm": ALGORITHM, "args": asdict(self.args), "options": asdict(self.options)}
-        config["versions"] = {"python": sys.version.split()[0], **versions}
-        save(self.folder / "config.json", json.dumps(config, indent=2, default=str).encode())
-        if not (self.folder / "script.py").exists():
-            save(self.folder / "script.py", script)
-        self.logs = Logs(self, saved.get("logs", {}))
-        self.previous, self.started = self.step, time.monotonic() - saved.get("seconds", 0.0)
+        resuming = (self.folder / "checkpoint.pt").exists() or log_files(self.folder)
+        saved = self.restore() if resuming else {"seconds": 0.0, "logs": {}}
+        if resuming and original.exists() and original.read_bytes() != script:
+            warn(f"this script differs from {original}, which began the run.")
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
-        if not saved:
+        print(f"{self.folder}: {'already finished' if self.finished else 'training'} at step {self.step:,}", flush=True)
+        if self.finished:
+            return
+        self.previous, self.started = self.step, time.monotonic() - saved["seconds"]
+        write_config(self.folder, self.args, self.options)
+        if not resuming:
+            save(original, script)
             self.checkpoint()
-
-    def has_metrics(self) -> bool:
-        return any(path.stat().st_size > len("step,seconds,tag,value\n") for path in self.folder.glob("metrics.csv"))
+        self.logs = Logs(self, saved["logs"])
 
     def claim_folder(self) -> None:
         if config := read_config(self.folder):
-            for name, value in json.loads(json.dumps(asdict(self.args))).items():
+            for name, value in json.loads(json.dumps(asdict(self.args), default=str)).items():
                 old = getattr(config["args"], name)
                 change = f"--{name.replace('_', '-')} is {old} in {self.folder}, and cannot become {value}."
                 require(value == old or name == "total_timesteps", f"{change} Choose a new --run-dir.")
@@ -775,7 +768,8 @@ class Run(contextlib.ExitStack):
             cause = "it is in use by another process" if isinstance(error, filelock.Timeout) else error
             raise RunError(f"Cannot use {self.folder}: {cause}. Choose a new --run-dir.") from error
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self) -> dict[str, Any]:
+        saved = load(self.folder / "checkpoint.pt")
         try:
             self.step, self.last_return, self.id = saved["step"], saved["last_return"], saved["id"]
             self.parts["agent"].load_state_dict(saved["agent"])
@@ -787,10 +781,13 @@ class Run(contextlib.ExitStack):
                 part.load_state_dict(saved[name])
             self.rng.bit_generator.state = saved["rng"]
             torch.set_rng_state(saved["torch_rng"].clone())
+        return saved
 
     def checkpoint(self) -> None:
+        self.require_finite("A network weight", [p.sum().item() for p in self.parts["agent"].parameters()])
         state = {name: part.state_dict() for name, part in self.parts.items()}
-        state |= {"step": self.step, "last_return": self.last_return, "id": self.id, "logs": self.logs.sizes()}
+        state["logs"] = self.logs.flush() if self.logs else {}
+        state |= {"step": self.step, "last_return": self.last_return, "id": self.id}
         state |= {"rng": self.rng.bit_generator.state, "torch_rng": torch.get_rng_state()}
         save(self.folder / "checkpoint.pt", state | {"seconds": time.monotonic() - self.started})
 
@@ -818,18 +815,16 @@ class Run(contextlib.ExitStack):
 
     def end_iteration(self, losses: dict[str, Any]) -> None:
         for name, value in losses.items():
-            self.require_finite(f"losses/{name}", float(value))
-        stop, evaluating = self.signal, self.crossed(self.options.eval_every) or self.finished
-        if stop or evaluating or self.crossed(self.options.checkpoint_every):
-            self.require_finite("A network weight", [float(p.detach().sum()) for p in self.parts["agent"].parameters()])
-        if evaluating:
+            if not math.isfinite(value):
+                self.require_finite(f"losses/{name}", float(value))
+        if self.crossed(self.options.eval_every) or self.finished:
             self.evaluate()
         if self.crossed(1000) or self.finished:
             speed = self.step / (time.monotonic() - self.started)
             for tag, value in {**{f"losses/{name}": v for name, v in losses.items()}, "charts/SPS": speed}.items():
                 self.log(tag, value)
             self.logs.show(self.step, self.args.total_timesteps, speed)
-        if stop or self.finished or self.crossed(self.options.checkpoint_every):
+        if (stop := self.signal) or self.finished or self.crossed(self.options.checkpoint_every):
             self.checkpoint()
         if stop:
             command = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder)])

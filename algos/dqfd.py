@@ -1,0 +1,1068 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#   "torch>=2.11", "gymnasium[classic-control,mujoco]>=1.2,<2", "numpy>=2", "tyro>=1.0",
+#   "tensorboard", "wandb", "tqdm", "filelock", "psutil", "ale-py>=0.11", "opencv-python-headless", "minari[hdf5]",
+# ]
+# ///
+"""Deep Q-learning from Demonstrations (DQfD), for vector or image observations and Discrete actions.
+
+DQN that starts from an expert's episodes. It first learns from them alone, with a margin loss that lifts the expert's
+action above the rest, and then keeps replaying them beside its own. Hester et al. 2017, arXiv 1704.03732.
+
+    python dqfd.py --env-id MountainCar-v0 --dataset mountaincar/expert-v0
+
+    margin_loss  the large-margin classification loss, J_E
+    td_error     the double Q-learning error behind the 1-step and n-step losses, J_DQ and J_n
+    dqfd_loss    their sum with the L2 penalty, J
+    DemoReplay   prioritised replay that never evicts a demonstration
+
+Demonstrations are a Minari dataset; `plainrl.benchmark.play --dataset` records one from any saved policy. Losses,
+priorities and epsilon are the paper's. The schedule is sized for classic control, where the paper's is for Atari.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import hashlib
+import json
+import math
+import os
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+
+import ale_py
+import cv2
+import filelock
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch
+import tyro
+from gymnasium.spaces import Box, Discrete
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+# >>> shared: flag types
+# A flag's type, with the least and the greatest value that it accepts.
+Count = Annotated[int, 1, math.inf]
+Natural = Annotated[int, 0, math.inf]
+Fraction = Annotated[float, 0, 1]
+NonNegative = Annotated[float, 0, math.inf]
+# <<< shared: flag types
+
+
+@dataclass
+class Args:
+    """What is learned."""
+
+    env_id: str = "MountainCar-v0"  # a Gymnasium id, or my_module:MyEnv-v0
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object for the env's constructor
+    seed: Natural = 1  # fixes the whole run
+    total_timesteps: Count = 100_000  # env transitions, summed over all envs
+    num_envs: Count = 1  # envs stepped side by side
+    dataset: str = ""  # the demonstrations: the id of a local Minari dataset, or its folder
+    pretrain_updates: Natural = 10_000  # updates on the demonstrations alone, before the first step
+    screen_size: Annotated[int, 36, math.inf] = 84  # for images: frames are resized to this square
+    conv_channels: Count = 32  # for images: channels of the first convolution; the others have twice as many
+    hidden_size: Count = 128  # width of the hidden layers
+    buffer_size: Count = 100_000  # the agent's own transitions kept for replay
+    batch_size: Count = 64  # transitions in each update
+    train_frequency: Count = 4  # steps between updates
+    learning_rate: NonNegative = 5e-4  # Adam's step size
+    gamma: Fraction = 0.99  # discount factor
+    target_network_frequency: Count = 500  # steps (in pre-training, updates) between copies to the target network
+    n_step: Count = 10  # rewards summed in the n-step loss
+    n_step_coef: NonNegative = 1.0  # weight of the n-step loss
+    margin: NonNegative = 0.8  # how far the expert's action should lead the others
+    margin_coef: NonNegative = 1.0  # weight of the margin loss
+    l2_coef: NonNegative = 1e-5  # weight of the L2 penalty
+    epsilon: Fraction = 0.01  # the chance of a random action
+    log_reward: bool = True  # learn from sign(r) * log(1 + |r|)
+    prioritized_replay_alpha: Fraction = 0.4  # a priority is the TD error, plus a bonus, to this power
+    prioritized_replay_beta: Fraction = 0.6  # the first exponent of the importance weights; it rises to 1
+    agent_bonus: Annotated[float, 1e-12, math.inf] = 0.001  # that bonus, for the agent's transitions
+    demo_bonus: Annotated[float, 1e-12, math.inf] = 1.0  # and for the demonstrations
+
+
+# >>> shared: nature cnn
+class NatureCNN(nn.Module):
+    """The convolutions of Mnih et al. 2015: from a stack of uint8 frames to `size` features."""
+
+    def __init__(self, shape: Any, channels: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(math.prod(shape[:-2]), channels, 8, stride=4),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(channels, 2 * channels, 4, stride=2),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(2 * channels, 2 * channels, 3),
+            nn.ReLU(inplace=True),
+        )
+        self.size = self(torch.zeros(1, *shape, dtype=torch.uint8)).numel()
+
+    def forward(self, frames: Tensor) -> Tensor:
+        frames = frames.flatten(1, -3).contiguous(memory_format=torch.channels_last)  # convolutions run faster on it
+        return self.layers(frames / 255).flatten(1)
+
+
+# <<< shared: nature cnn
+
+
+class QNetwork(nn.Module):
+    """A dueling network: Q is the state's value plus each action's lead over the mean."""
+
+    def __init__(self, shape: Any, num_actions: int, args: Args) -> None:
+        super().__init__()
+        cnn, hidden = NatureCNN(shape, args.conv_channels) if len(shape) > 1 else None, args.hidden_size
+        layers = [cnn] if cnn else [nn.Linear(shape[0], hidden), nn.ReLU()]
+        self.torso = nn.Sequential(*layers, nn.Linear(cnn.size if cnn else hidden, hidden), nn.ReLU())
+        self.value, self.advantage = nn.Linear(hidden, 1), nn.Linear(hidden, num_actions)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features = self.torso(obs)
+        advantage = self.advantage(features)
+        return self.value(features) + advantage - advantage.mean(1, keepdim=True)
+
+
+class Agent(nn.Module):
+    def __init__(self, env: Any, args: Args) -> None:
+        super().__init__()
+        require(isinstance(env.action_space, Discrete), wrong_actions(env.action_space))
+        self.num_actions, self.first_action = int(env.action_space.n), int(env.action_space.start)
+        self.q = QNetwork(env.observation_space.shape, self.num_actions, args)
+        self.target_q = copy.deepcopy(self.q).requires_grad_(False)
+
+    @torch.inference_mode()
+    def values(self, obs: np.ndarray) -> np.ndarray:
+        return self.q(to_torch(obs, self)).cpu().numpy()
+
+    def act(self, obs: np.ndarray) -> int:
+        """The env's action for the env's observation, without exploration."""
+        return self.first_action + int(self.values(obs[None]).argmax())
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor  # summed over n steps
+    next_obs: Tensor  # n steps later
+    discount: Tensor  # gamma^n, or 0 after a termination; a time limit is not one
+
+
+def linear_schedule(start: float, end: float, duration: float, step: int) -> float:
+    return end if step >= duration else start + (end - start) * step / duration
+
+
+def epsilon_greedy(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
+    action, greedy = rng.integers(agent.num_actions, size=len(obs)), rng.random(len(obs)) >= epsilon
+    return np.where(greedy, agent.values(obs).argmax(1), action) if greedy.any() else action
+
+
+def signed_log(reward: np.ndarray) -> np.ndarray:
+    """Unlike clipping, this keeps the order of rewards, which the expert was playing for."""
+    return np.sign(reward) * np.log1p(np.abs(reward))
+
+
+def margin_loss(q: Tensor, expert_action: Tensor, margin: float) -> Tensor:
+    """For each state: 0 once the expert's action leads every other by the margin."""
+    handicap = torch.full_like(q, margin).scatter(1, expert_action[:, None], 0.0)
+    return (q + handicap).amax(1) - q.gather(1, expert_action[:, None]).squeeze(1)
+
+
+def td_error(agent: Agent, q: Tensor, batch: Batch) -> Tensor:
+    with torch.no_grad():
+        next_value = agent.target_q(batch.next_obs).gather(1, agent.q(batch.next_obs).argmax(1, keepdim=True))
+    return batch.reward + batch.discount * next_value.squeeze(1) - q.gather(1, batch.action[:, None]).squeeze(1)
+
+
+def dqfd_loss(agent: Agent, one: Batch, many: Batch, demo: Tensor, weight: Tensor, args: Args) -> tuple[Tensor, dict]:
+    """`one` and `many` start from the same transitions, and span 1 and n steps."""
+    q = agent.q(one.obs)
+    errors = td_error(agent, q, one)
+    td_loss, n_step_loss = (weight * errors**2).mean(), (weight * td_error(agent, q, many) ** 2).mean()
+    expert_loss = (weight * demo * margin_loss(q, one.action, args.margin)).mean()
+    l2 = torch.cat([param.flatten() for param in agent.q.parameters()]).square().sum()
+    loss = td_loss + args.n_step_coef * n_step_loss + args.margin_coef * expert_loss + args.l2_coef * l2
+    figures = {"td_loss": td_loss, "n_step_loss": n_step_loss, "margin_loss": expert_loss, "demo_share": demo.mean()}
+    return loss, figures | {"q_values": q.amax(1).mean(), "errors": errors.abs()}
+
+
+def update(agent: Agent, optimizer: "Minimizer", replay: "DemoReplay", run: "Run") -> dict[str, Tensor]:
+    args = run.args
+    beta = linear_schedule(args.prioritized_replay_beta, 1.0, args.total_timesteps, run.step)
+    slots, weight = replay.priorities.sample(args.batch_size, beta, run.rng)
+    one, many = (Batch(*(to_torch(x, agent) for x in replay.get(slots, n, args.gamma))) for n in (1, args.n_step))
+    demo = slots < len(replay.demos)
+    losses = optimizer.minimize(dqfd_loss, agent, one, many, to_torch(demo, agent), to_torch(weight, agent), args)
+    errors = losses.pop("errors").cpu().numpy() + np.where(demo, args.demo_bonus, args.agent_bonus)
+    replay.priorities.set(slots, errors**args.prioritized_replay_alpha)
+    return losses
+
+
+def sync_target(agent: Agent) -> None:
+    agent.target_q.load_state_dict(agent.q.state_dict())
+
+
+def pretrain(agent: Agent, optimizer: "Minimizer", replay: "DemoReplay", run: "Run") -> None:
+    """No env is stepped, so the run stays at step 0 and intervals count updates."""
+    while replay.pretrained < run.args.pretrain_updates and not run.finished:
+        losses = update(agent, optimizer, replay, run)
+        replay.pretrained += 1
+        if replay.pretrained % run.args.target_network_frequency == 0:
+            sync_target(agent)
+        if replay.pretrained % 5000 == 0:
+            tqdm.write(f"pre-training: update {replay.pretrained:,} of {run.args.pretrain_updates:,}")
+        if run.options.checkpoint_every and replay.pretrained % run.options.checkpoint_every == 0:
+            run.checkpoint()
+        run.end_iteration(losses)
+
+
+def train(args: Args, options: "Options | None" = None) -> Agent:
+    with Run(args, options or Options()) as run:
+        agent = Agent(run.eval_env, args).to(run.device)
+        optimizer = Minimizer(torch.optim.Adam(agent.q.parameters(), args.learning_rate, fused=True), run)
+        replay, envs = DemoReplay(run.eval_env, args), Envs(run, GameRecorder)
+        run.begin(agent=agent, optimizer=optimizer, replay=replay, envs=envs)
+        pretrain(agent, optimizer, replay, run)
+
+        losses: dict[str, Tensor] = {}
+        while not run.finished:
+            obs, first = envs.obs, envs.first
+            action = epsilon_greedy(agent, obs, args.epsilon, run.rng)
+            next_obs, reward, terminated, _ = envs.step(agent.first_action + action)
+            replay.add(first, obs, action, signed_log(reward) if args.log_reward else reward, next_obs, terminated)
+
+            for step in run.new_steps:  # one for each env, so that --num-envs does not change the number of updates
+                if step % args.train_frequency == 0:
+                    losses |= update(agent, optimizer, replay, run)
+                if step % args.target_network_frequency == 0:
+                    sync_target(agent)
+            run.end_iteration(losses)
+    return agent
+
+
+# ======================================================================================================================
+# The algorithm ends here. Next is what it stands on. A marked block is the same in every script that has it.
+# ======================================================================================================================
+
+
+class DemoReplay:
+    """Two buffers under one set of priorities. The first slots are the demonstrations, which nothing overwrites."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        self.own = FrameReplay(env, min(args.buffer_size, args.total_timesteps), args.num_envs)
+        self.demos, self.pretrained = read_demonstrations(env, args), 0
+        self.priorities = Priorities(len(self.demos) + self.own.rows * args.num_envs)
+        self.priorities.set(np.arange(len(self.demos)), 1.0)
+        self.checksum = [zlib.crc32(array.data) for array in (self.demos.frames, self.demos.action, self.demos.reward)]
+
+    def add(self, *transition: np.ndarray) -> None:
+        self.priorities.set(len(self.demos) + self.own.add(*transition), self.priorities.highest)
+
+    def get(self, slots: np.ndarray, n_step: int, gamma: float) -> list[np.ndarray]:
+        """The slots come sorted from `Priorities.sample`, so the demonstrations are first."""
+        split = np.searchsorted(slots, len(self.demos))
+        parts = (
+            self.demos.get(slots[:split], n_step, gamma),
+            self.own.get(slots[split:] - len(self.demos), n_step, gamma),
+        )
+        return [np.concatenate(pair) for pair in zip(*parts, strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"own": self.own.state_dict(), "priorities": self.priorities.state_dict()}
+        return state | {"pretrained": self.pretrained, "checksum": self.checksum}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        require(state["checksum"] == self.checksum, "--dataset has changed since this run began. Put the old one back.")
+        self.pretrained = state["pretrained"]
+        self.own.load_state_dict(state["own"])
+        self.priorities.load_state_dict(state["priorities"])
+
+
+def read_demonstrations(env: Any, args: Args) -> "FrameReplay":
+    remedy = "Record one with: python -m plainrl.benchmark.play RUN_DIR --dataset NAME-v0"
+    require(args.dataset, f"--dataset is missing. {remedy}")
+    try:
+        import minari
+
+        folder = Path(args.dataset) / "data"
+        dataset = minari.MinariDataset(folder) if folder.is_dir() else minari.load_dataset(args.dataset)
+        require(dataset.total_steps > 0, f"--dataset {args.dataset} is empty. {remedy}")
+    except ImportError as error:
+        raise RunError(f"Reading demonstrations needs Minari: pip install 'minari[hdf5]' ({error})") from error
+    except (OSError, ValueError, KeyError) as error:
+        raise RunError(
+            f"--dataset {args.dataset} is not a readable Minari dataset on this machine. {remedy}"
+        ) from error
+    for theirs, ours in (dataset.observation_space, env.observation_space), (dataset.action_space, env.action_space):
+        require(theirs == ours, f"--dataset {args.dataset} has {theirs} where {args.env_id} has {ours}. {remedy}")
+    demos = FrameReplay(env, dataset.total_steps, 1)
+    for episode in dataset.iterate_episodes():
+        obs, reward = (
+            np.asarray(episode.observations),
+            signed_log(episode.rewards) if args.log_reward else episode.rewards,
+        )
+        require(
+            np.isfinite(obs).all() and np.isfinite(reward).all(), f"--dataset {args.dataset} holds NaN or infinity."
+        )
+        action, first = episode.actions - env.action_space.start, np.arange(len(reward)) == 0
+        for step in zip(first, obs[:-1], action, reward, obs[1:], episode.terminations, strict=True):
+            demos.add(*(np.asarray(x)[None] for x in step))
+    return demos
+
+
+def make_env(args: Args, **kwargs: Any) -> gym.Env:
+    """One env. Images of uint8 are prepared as in dqn_atari.py; any other observation becomes a flat vector."""
+    env = gym_make(args, **kwargs)
+    space = env.observation_space
+    if isinstance(space, Box) and len(space.shape) > 1 and space.dtype == np.uint8:
+        env.close()
+        return make_atari_env(args, **kwargs)
+    require(space.is_np_flattenable, f"Observations of {space} have no fixed size. Wrap the env to give them one.")
+    if isinstance(space, Box) and len(space.shape) == 1 and space.dtype in (np.float32, np.float64):
+        return env
+    return gym.wrappers.DtypeObservation(gym.wrappers.FlattenObservation(env), np.float32)
+
+
+# >>> shared: minimizer
+class Minimizer:
+    """Takes gradient steps: `minimize(loss_fn, *inputs)` returns the figures that `loss_fn` gives beside its loss."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, run: "Run", max_grad_norm: float = 0.0) -> None:
+        self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
+        self.params = [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
+        self.differentiate = run.compile(self.gradients)  # loss and gradient together are what pays to compile
+
+    def gradients(self, loss_fn: Callable, *inputs: Any) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+        loss, figures = loss_fn(*inputs)
+        grads = torch.autograd.grad(loss, self.params, materialize_grads=True)  # for these parameters only
+        if self.max_grad_norm:
+            norm = torch.cat([grad.flatten() for grad in grads]).norm()
+            grads = torch._foreach_mul(grads, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        return grads, {name: value.detach() for name, value in figures.items()}
+
+    def minimize(self, loss_fn: Callable, *inputs: Any) -> dict[str, Tensor]:
+        grads, figures = self.differentiate(loss_fn, *inputs)
+        for param, grad in zip(self.params, grads, strict=True):
+            param.grad = grad.contiguous()  # a fused optimiser assumes the parameter's own memory layout
+        self.optimizer.step()
+        return figures
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(copy.deepcopy(state))  # a copy lets go of the checkpoint's file
+
+
+# <<< shared: minimizer
+
+
+# >>> shared: frame replay
+def n_step_return(reward: np.ndarray, terminated: np.ndarray, cut: np.ndarray, gamma: float) -> tuple[np.ndarray, ...]:
+    """For windows of shape (batch, n): the return, the discount on the value after it, and how many steps it took."""
+    inside = np.ones_like(cut)
+    inside[:, 1:] = np.logical_and.accumulate(~(terminated | cut)[:, :-1], axis=1)
+    steps, total = inside.sum(1), (reward * inside) @ gamma ** np.arange(reward.shape[1])
+    return total, gamma**steps * ~(terminated & inside).any(1), steps
+
+
+class FrameReplay:
+    """The latest transitions, in a ring with a column for each env. A transition's slot is row * num_envs + column.
+
+    Of a stack of frames only the newest is stored; stacks are rebuilt on the way out. A vector is a stack of one.
+    """
+
+    def __init__(self, env: Any, capacity: int, num_envs: int) -> None:
+        self.shape, self.rows, self.num_envs = env.observation_space.shape, -(-capacity // num_envs), num_envs
+        self.stack, dtype = (self.shape[0], "uint8") if len(self.shape) > 1 else (1, "float32")
+        frame, ring, self.count = math.prod(self.shape) // self.stack, (self.rows, num_envs), 0
+        size, memory = capacity * (frame * np.dtype(dtype).itemsize + 14) / 1e9, psutil.virtual_memory().total / 1e9
+        require(size < memory, f"Replay needs {size:,.1f} GB, and there are {memory:,.1f} GB. Lower --buffer-size.")
+        self.frames = np.zeros((self.rows + self.stack, num_envs, frame), dtype)  # the oldest row needs its past
+        self.last_frames: dict[int, np.ndarray] = {}  # by slot: where the next row belongs to another episode
+        self.age = np.zeros(ring, np.uint8)  # steps since the episode began, counted up to `stack`
+        self.reward, self.terminated, space = np.zeros(ring, np.float32), np.zeros(ring, bool), env.action_space
+        self.action = np.zeros(ring, int) if isinstance(space, Discrete) else np.zeros((*ring, space.low.size), "f")
+
+    def __len__(self) -> int:
+        return min(self.count, self.rows) * self.num_envs
+
+    def add(self, first: np.ndarray, *transition: np.ndarray) -> np.ndarray:
+        """Stores obs, action, reward, next_obs, terminated, and returns the slots. `first` marks new episodes."""
+        obs, action, reward, next_obs, terminated = transition
+        t, row, previous, columns = self.count, self.count % self.rows, (self.count - 1) % self.rows, range(len(obs))
+        for i in columns:
+            if first[i] and t > 0:
+                self.last_frames[previous * self.num_envs + i] = self.frames[t % len(self.frames), i].copy()
+            self.last_frames.pop(row * self.num_envs + i, None)
+        self.frames[t % len(self.frames)] = obs.reshape(self.num_envs, self.stack, -1)[:, -1]
+        self.frames[(t + 1) % len(self.frames)] = next_obs.reshape(self.num_envs, self.stack, -1)[:, -1]
+        self.age[row] = np.where(first, 0, np.minimum(self.age[previous] + 1, self.stack))
+        self.action[row], self.reward[row], self.terminated[row], self.count = action, reward, terminated, t + 1
+        return row * self.num_envs + np.array(columns)
+
+    def stacks(self, t: np.ndarray, column: np.ndarray, ahead: int) -> np.ndarray:
+        back = np.minimum(np.arange(self.stack)[::-1] - ahead, self.age[t % self.rows, column, None])
+        return self.frames[(t[:, None] - back) % len(self.frames), column[:, None]]
+
+    def get(self, slots: np.ndarray, n_step: int, gamma: float) -> list[np.ndarray]:
+        """Returns obs, action, reward, next_obs, discount, spanning n steps, or fewer if the episode's data ends."""
+        row, column = np.divmod(slots, self.num_envs)
+        t = self.count - 1 - (self.count - 1 - row) % self.rows
+        window, columns = t[:, None] + np.arange(n_step), column[:, None]
+        cut = (self.age[(window + 1) % self.rows, columns] == 0) | (window >= self.count - 1)
+        rewards, terminated = self.reward[window % self.rows, columns], self.terminated[window % self.rows, columns]
+        reward, discount, steps = n_step_return(rewards, terminated, cut, gamma)
+        obs, next_obs = self.stacks(t, column, 0), self.stacks(t + steps - 1, column, 1)
+        for i, slot in enumerate(((t + steps - 1) % self.rows * self.num_envs + column).tolist()):
+            if slot in self.last_frames:
+                next_obs[i, -1] = self.last_frames[slot]
+        shape = (len(slots), *self.shape)
+        return [obs.reshape(shape), self.action[row, column], reward, next_obs.reshape(shape), discount]
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = {name: a[: self.count + 1] for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        last = {"last_slots": list(self.last_frames), "last_frames": np.array(list(self.last_frames.values()))}
+        return {"count": self.count, "arrays": arrays, **last}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        self.last_frames = dict(zip(state["last_slots"], map(np.copy, state["last_frames"].numpy()), strict=True))
+        for name, saved in state["arrays"].items():
+            getattr(self, name)[: len(saved)] = saved.numpy()
+
+
+# <<< shared: frame replay
+
+
+# >>> shared: priorities
+class Priorities:
+    """Samples slots in proportion to their priority. A sum tree: node i holds the sum of nodes 2i and 2i + 1."""
+
+    def __init__(self, size: int) -> None:
+        self.depth, self.highest, self.used = (size - 1).bit_length(), 1.0, 0
+        self.tree = np.zeros(2 << self.depth)
+        self.leaves = self.tree[1 << self.depth :]
+
+    def set(self, slots: np.ndarray, priority: Any) -> None:
+        self.leaves[slots] = priority
+        self.highest, self.used = float(np.max(priority, initial=self.highest)), int(slots.max(initial=self.used))
+        nodes = slots + len(self.leaves)
+        for _ in range(self.depth):  # the whole batch climbs one level at a time
+            nodes >>= 1
+            self.tree[nodes] = self.tree[2 * nodes] + self.tree[2 * nodes + 1]
+
+    def sample(self, size: int, beta: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Slots, and the importance weights that undo the bias of their sampling, scaled so that the largest is 1."""
+        mass, nodes = (np.arange(size) + rng.random(size)) / size * self.tree[1], np.ones(size, int)
+        for _ in range(self.depth):
+            left = self.tree[2 * nodes]
+            go_right = (mass >= left) & (self.tree[2 * nodes + 1] > 0)  # rounding must not lead to an empty slot
+            mass, nodes = mass - left * go_right, 2 * nodes + go_right
+        return nodes - len(self.leaves), (self.tree[nodes].min() / self.tree[nodes]) ** beta
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"leaves": self.leaves[: self.used + 1], "highest": self.highest}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.set(np.arange(len(state["leaves"])), state["leaves"].numpy())
+        self.highest = state["highest"]
+
+
+# <<< shared: priorities
+
+
+# >>> shared: envs
+def gym_make(args: Args, **kwargs: Any) -> gym.Env:
+    """`gym.make`, finding modules in the current folder, and telling a mistyped flag from a fault in the env."""
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    warnings.filterwarnings("ignore", ".*is out of date")  # published scores are on the older versions
+    if "mujoco" in sys.modules:  # or it repeats its warnings for every env
+        sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
+    try:
+        return gym.make(args.env_id, **{**args.env_kwargs, **kwargs})
+    except Exception as error:
+        module = f"No module named '{re.split('[.:]', args.env_id)[0]}"
+        signs = [module, "Malformed environment ID", *(f"keyword argument '{key}'" for key in args.env_kwargs)]
+        unknown = gym.error.UnregisteredEnv | gym.error.DeprecatedEnv | gym.error.DependencyNotInstalled
+        if isinstance(error, unknown) or any(sign in str(error) for sign in signs):
+            raise RunError(f"Cannot make {args.env_id}: {error}\nCheck --env-id and --env-kwargs.") from error
+        raise
+
+
+class Recorder(gym.Wrapper):
+    """Seeds each episode and keeps its actions. Few simulators can be saved, but an episode can be played again."""
+
+    def __init__(self, args: Args, index: int) -> None:
+        super().__init__(make_env(args))
+        self.run_seed, self.index, self.episode = args.seed, index, 0
+
+    def begin(self, seed: int) -> np.ndarray:
+        return self.env.reset(seed=seed)[0]
+
+    def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        self.actions: list[Any] = []
+        self.episode, self.length, self.total = self.episode + 1, 0, 0.0
+        self.obs = self.begin(stream_seed(self.run_seed, "train", self.index, self.episode))
+        return self.obs, {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self.length < 30_000:  # an endless episode must not fill the memory
+            self.actions.append(action.tolist())
+        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
+        self.length, self.total = self.length + 1, self.total + float(reward)
+        info = {"return": self.total, "length": self.length} if terminated or truncated else {}
+        return self.obs, float(reward), terminated, truncated, info
+
+    def record(self) -> dict[str, Any]:
+        outcome = [self.length, self.total, zlib.crc32(np.asarray(self.obs).tobytes())]
+        return {"episode": self.episode, "actions": self.actions, "outcome": outcome}
+
+    def replay(self, records: list[dict[str, Any]]) -> tuple[np.ndarray, bool, bool]:
+        """Returns the observation, whether it is an episode's first, and whether the recorded episode is back."""
+        record = records[self.index]
+        self.episode = record["episode"] - 1
+        self.reset()
+        ended = any(any(self.step(action)[2:4]) for action in np.array(record["actions"], self.action_space.dtype))
+        restored = not ended and self.record()["outcome"] == record["outcome"]
+        return self.obs if restored else self.reset()[0], self.length == 0, restored
+
+    def ignore_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+
+
+class Envs:
+    """Envs side by side. `obs` is what to act on next, and `first` marks where it begins an episode."""
+
+    def __init__(self, run: "Run", recorder: type[Recorder] = Recorder) -> None:
+        makers = [functools.partial(recorder, run.args, index) for index in range(run.args.num_envs)]
+        vector: Any = gym.vector.AsyncVectorEnv if run.options.async_envs else gym.vector.SyncVectorEnv
+        # We reset ended envs ourselves: Gymnasium's default would spend a step, which is no transition, on that.
+        self.run, self.vector = run, vector(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        run.callback(self.close)
+        if run.options.async_envs:  # workers must outlive a signal, to hand over their episodes
+            self.vector.call("ignore_signals")
+        self.reset(np.ones(len(makers), bool))
+
+    def reset(self, mask: np.ndarray) -> None:
+        self.first, self.obs = mask, self.vector.reset(options={"reset_mask": mask})[0]
+        self.run.require_finite("The env's first observation", self.obs)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Returns next_obs, reward, terminated, truncated. Where an episode ended, next_obs is its true last one."""
+        self.run.step += len(action)
+        self.run.require_finite("The policy's action", action)
+        next_obs, reward, terminated, truncated, self.info = self.vector.step(action)
+        self.run.require_finite("The env's observation", next_obs)
+        self.run.require_finite("The env's reward", reward)
+        self.obs, self.first = next_obs, terminated | truncated
+        if "return" in self.info:
+            for i in np.flatnonzero(self.first):
+                self.run.log("charts/episodic_return", self.info["return"][i])
+                self.run.log("charts/episodic_length", self.info["length"][i])
+            self.reset(self.first)
+        return next_obs, reward, terminated, truncated
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"records": list(self.vector.call("record"))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.obs, self.first, restored = map(np.stack, zip(*self.vector.call("replay", state["records"]), strict=True))
+        if not restored.all():
+            warn("an episode in progress was too long to replay, or came out differently. A fresh one starts.")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, EOFError):  # a worker has died
+            self.vector.close(timeout=5)
+        for worker in getattr(self.vector, "processes", []):
+            worker.kill()
+
+
+# <<< shared: envs
+
+
+# >>> shared: frames
+class Frames(gym.ObservationWrapper):
+    """Any image as uint8, square, and with its channels first. A single channel has no axis."""
+
+    def __init__(self, env: Any, size: int, grey: bool) -> None:
+        super().__init__(env)
+        self.space, self.size, self.grey, self.finite = env.observation_space, size, grey, True
+        is_image = isinstance(self.space, Box) and len(self.space.shape) in (2, 3) and self.space.is_bounded()
+        require(is_image, f"{ALGORITHM} needs images, not {self.space}.\nFor vectors, try dqn.py, sac.py or a2c.py.")
+        self.observation_space = Box(0, 255, self.observation(self.space.low).shape, np.uint8)
+
+    def observation(self, image: np.ndarray) -> np.ndarray:
+        if self.space.dtype != np.uint8 or self.space.high.flat[0] != 255:
+            low, high = float(self.space.low.min()), float(self.space.high.max())
+            if not np.isfinite(image).all():  # uint8 cannot carry a NaN, so the reward will, and stop the run
+                self.finite = False
+                warn("the env's observation is NaN or infinite.")
+            image = np.nan_to_num((image - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
+        if image.ndim == 3 and image.shape[0] < image.shape[2]:  # the shorter axis is the channels'
+            image = image.transpose(1, 2, 0)
+        if self.grey and image.shape[2:] == (3,):
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+        image = cv2.resize(image, (self.size, self.size), interpolation=cv2.INTER_AREA)
+        return image.transpose(2, 0, 1) if image.ndim == 3 else image
+
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward if self.finite else math.nan, terminated, truncated, info
+
+
+# <<< shared: frames
+
+
+# >>> shared: atari env
+def make_atari_env(args: Args, **kwargs: Any) -> gym.Env:
+    """One env whose observations are its 4 latest frames, grey and resized. Keywords go to `gym.make`."""
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    env = gym_make(args, **kwargs)
+    if not isinstance(env.unwrapped, ale_py.AtariEnv):
+        return gym.wrappers.FrameStackObservation(Frames(env, args.screen_size, grey=True), 4)
+    meanings, limit = env.unwrapped.get_action_meanings(), args.env_kwargs.get("max_episode_steps", 108_000)
+    env.close()  # made again without the frame skip of v5 ids, which would multiply ours
+    env = gym_make(args, frameskip=1, obs_type="grayscale", max_episode_steps=limit, **kwargs)
+    env = gym.wrappers.AtariPreprocessing(env, noop_max=30 * (meanings[0] == "NOOP"), screen_size=args.screen_size)
+    return gym.wrappers.FrameStackObservation(FireOnReset(env) if meanings[1] == "FIRE" else env, 4)
+
+
+class FireOnReset(gym.Wrapper):
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        self.env.reset(**kwargs)
+        obs, _, _, _, info = self.env.step(1)
+        return obs, info
+
+
+class GameRecorder(Recorder):
+    """Also reports lost lives, and restarts an Atari game without seeding the emulator, which reloads the cartridge."""
+
+    emulator = saved_emulator = None  # its state before the game began, with the generator of sticky actions
+
+    def begin(self, seed: int) -> np.ndarray:
+        ale = self.unwrapped.ale if isinstance(self.unwrapped, ale_py.AtariEnv) and self.episode > 1 else None
+        if ale:
+            if self.saved_emulator:
+                ale.restoreState(ale_py.ALEState(self.saved_emulator))
+            self.emulator, self.saved_emulator = ale.cloneState(include_rng=True).serialize(), None
+            self.np_random = np.random.default_rng(seed)  # for the no-ops
+        obs, self.info = self.env.reset(seed=None if ale else seed)
+        return obs
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        lives = self.info.get("lives", 0)
+        obs, reward, terminated, truncated, info = super().step(action)
+        return obs, reward, terminated, truncated, info | {"life_lost": bool(self.info.get("lives", 0) < lives)}
+
+    def record(self) -> dict[str, Any]:
+        return super().record() | {"emulator": self.emulator}
+
+    def replay(self, records: list[dict[str, Any]]) -> tuple[np.ndarray, bool, bool]:
+        self.saved_emulator = records[self.index]["emulator"]
+        return super().replay(records)
+
+
+# <<< shared: atari env
+
+
+# ======================================================================================================================
+# The run's plumbing: options, logs, evaluation, checkpoints and the command line. Nothing here learns.
+# ======================================================================================================================
+
+ALGORITHM, EVAL_EVERY, CHECKPOINT_EVERY = "dqfd", 10_000, 50_000
+
+
+# >>> shared: run
+@dataclass
+class Options:
+    """How the run is carried out and watched. These may change when a run is continued."""
+
+    run_dir: str | None = None  # the run's folder; a run that is already there is continued
+    exp_name: str = Path(__file__).stem  # the label of this variant
+    eval_every: Natural = EVAL_EVERY  # steps between evaluations; 0: only at the end
+    eval_episodes: Count = 10  # episodes in each evaluation
+    eval_max_steps: Count = 10_000  # where evaluation cuts an episode, if the env has no time limit
+    stop_return: float | None = None  # end the run once an evaluation reaches this mean return
+    checkpoint_every: Natural = CHECKPOINT_EVERY  # steps between checkpoints; 0: only when the run stops
+    async_envs: bool = False  # step the envs in worker processes
+    device: str = "auto"  # auto, cpu, cuda, cuda:1 or mps
+    threads: Count = 1  # torch's CPU threads
+    compile: bool = False  # use torch.compile, which needs a C++ compiler
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "plainrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+
+
+class RunError(Exception):
+    """Ends a run with a message for its user. `status` is the command line's exit status."""
+
+    def __init__(self, message: str, status: int = 2) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def require(condition: Any, message: str, status: int = 2) -> None:
+    if not condition:
+        raise RunError(message, status)
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"Warning: {message}", sys.stderr)
+
+
+def wrong_actions(space: gym.Space) -> str:
+    scripts = "ppo_continuous.py takes any Box of floats; ppo_discrete.py and a2c.py take Discrete and MultiDiscrete."
+    return f"{ALGORITHM} cannot act in {space}.\n{scripts}"
+
+
+def stream_seed(*names: int | str) -> int:
+    """Different names give unrelated seeds. With `seed + index`, neighbouring runs would share their envs."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, names)).encode()).digest()[:4])
+
+
+def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:
+    """The array on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
+    dtype = None if array.dtype.kind in "iu" else torch.float32
+    return torch.tensor(array, dtype=dtype, device=next(module.parameters()).device)
+
+
+def evaluate(agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int) -> list[float]:
+    """Each episode's return. It leaves torch's random state as it was, so it cannot change what is learned."""
+    returns, limit = [0.0] * episodes, (env.spec and env.spec.max_episode_steps) or max_steps
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for episode in range(episodes):
+            obs, _ = env.reset(seed=stream_seed(seed, episode))
+            if hasattr(agent, "reset"):  # an agent with a memory
+                agent.reset()
+            for _step in range(limit):
+                obs, reward, terminated, truncated, _ = env.step(agent.act(obs))
+                returns[episode] += float(reward)
+                if terminated or truncated:
+                    break
+    return returns
+
+
+def portable(state: Any) -> Any:
+    """Arrays and tensors as CPU tensors, which load safely anywhere. Arrays are not copied."""
+    if isinstance(state, dict):
+        return {key: portable(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return [portable(value) for value in state]
+    return torch.as_tensor(state).cpu() if isinstance(state, np.ndarray | Tensor) else state
+
+
+def save(path: Path, content: dict[str, Any] | bytes) -> None:
+    """Writes beside the old file and then swaps them, so that whatever happens one of the two is whole."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            if isinstance(content, bytes):
+                file.write(content)
+            else:
+                torch.save(portable(content), file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:
+        draft.unlink(missing_ok=True)
+        raise RunError(f"Cannot write {path}: {error.__context__ or error}. The last checkpoint stays.", 1) from error
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, weights_only=True, mmap=True)  # mapped, so a large replay is not in memory twice
+    except Exception as error:
+        raise RunError(f"{path} is missing or damaged. Restore it, or choose a new --run-dir.") from error
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The settings of the run in the folder, or None if the folder is free."""
+    if not any(folder.glob("[!.]*")):
+        return None
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        found = f"{folder} holds a run of {config['algorithm']} in format {config['format']}, not of {ALGORITHM} in 1."
+        require((config["algorithm"], config["format"]) == (ALGORITHM, 1), f"{found} Choose a new --run-dir.")
+        return config | {"args": Args(**config["args"]), "options": Options(**config["options"])}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise RunError(f"{folder} has no config.json for this script ({error}). Choose a new --run-dir.") from error
+
+
+def write_config(folder: Path, args: Args, options: Options) -> None:
+    versions = {name: sys.modules[name].__version__ for name in ("torch", "gymnasium", "numpy")}
+    config = {"format": 1, "algorithm": ALGORITHM, "args": asdict(args), "options": asdict(options)}
+    config["versions"] = {"python": sys.version.split()[0], **versions}
+    save(folder / "config.json", json.dumps(config, indent=2, default=str).encode())
+
+
+def log_files(folder: Path) -> list[Path]:
+    return [*folder.glob("metrics.csv"), *folder.glob("events.out.tfevents.*")]
+
+
+class Logs:
+    """One stream of numbers, written to metrics.csv, TensorBoard, W&B and the progress bar."""
+
+    def __init__(self, run: "Run", sizes: dict[str, int]) -> None:
+        self.folder, self.recent, self.printed = run.folder, collections.deque[float](maxlen=20), time.monotonic()
+        for path in log_files(run.folder):  # forget what was logged after the checkpoint
+            os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+        self.csv = run.enter_context((run.folder / "metrics.csv").open("a", encoding="utf-8", newline=""))
+        self.csv.write("" if self.csv.tell() else "step,seconds,tag,value\n")
+        self.board = run.enter_context(SummaryWriter(str(run.folder), purge_step=run.step + 1, max_queue=1000))
+        self.bar = run.enter_context(tqdm(total=run.args.total_timesteps, initial=run.step, unit="step", disable=None))
+        self.wandb = None
+        if run.options.track:
+            import wandb
+
+            where = {"project": run.options.wandb_project_name, "entity": run.options.wandb_entity, "dir": run.folder}
+            self.wandb = wandb.init(id=run.id, name=run.folder.name, config=asdict(run.args), resume="allow", **where)
+            run.enter_context(self.wandb).define_metric("*", step_metric="global_step")
+
+    def write(self, step: int, seconds: float, tag: str, value: float) -> None:
+        self.csv.write(f"{step},{seconds:.3f},{tag},{value}\n")
+        self.board.add_scalar(tag, value, step)
+        if self.wandb:
+            self.wandb.log({tag: value, "global_step": step})
+        if tag == "charts/episodic_return":
+            self.recent.append(value)
+
+    def show(self, step: int, total: int, speed: float) -> None:
+        self.csv.flush()
+        recent = f"return {np.mean(self.recent):.1f}" if self.recent else "no episode yet"
+        self.bar.set_postfix_str(recent, refresh=False)
+        self.bar.update(min(step, total) - self.bar.n)
+        if self.bar.disable and time.monotonic() - self.printed > 30:  # not a terminal
+            left, self.printed = tqdm.format_interval(max(total - step, 0) / speed), time.monotonic()
+            print(f"step {step:,} of {total:,}, {recent}, {speed:,.0f} steps/s, {left} left", flush=True)
+
+    def flush(self) -> dict[str, int]:
+        """Returns the files' sizes, which a resumed run cuts them back to."""
+        self.board.flush()
+        self.csv.flush()
+        os.fsync(self.csv.fileno())
+        return {path.name: path.stat().st_size for path in log_files(self.folder)}
+
+
+class Run(contextlib.ExitStack):
+    """A run's step count, random state and folder. It evaluates, checkpoints and stops between iterations."""
+
+    def __init__(self, args: Args, options: Options) -> None:
+        super().__init__()
+        check_flags(args, options)
+        self.args, self.options, self.id = args, options, os.urandom(4).hex()
+        self.device = options.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+        check_machine(options, self.device)
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id[-80:]}__{options.exp_name[:40]}__{args.seed}")
+        self.folder = Path(options.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{self.id}")
+        self.step, self.last_return, self.best_return, self.signal = 0, -math.inf, -math.inf, 0
+        self.logs: Any = None
+        torch.set_num_threads(options.threads)
+        for seeder in (random.seed, np.random.seed, torch.manual_seed):
+            seeder(stream_seed(args.seed, "global"))
+        self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
+        self.eval_env = self.enter_context(make_env(args))
+
+    @property
+    def finished(self) -> bool:
+        goal = math.inf if self.options.stop_return is None else self.options.stop_return
+        return self.step >= self.args.total_timesteps or self.last_return >= goal
+
+    @property
+    def new_steps(self) -> range:
+        """The steps taken in this iteration, counted from 1."""
+        return range(self.previous + 1, self.step + 1)
+
+    def compile(self, function: Callable) -> Callable:
+        if not self.options.compile:
+            return function
+        torch._dynamo.config.trace_autograd_ops = True  # lets autograd.grad into the graph
+        settings: dict[str, Any] = {"cpp_wrapper": self.device == "cpu", "fallback_random": True}
+        return torch.compile(function, dynamic=False, options=settings)
+
+    def begin(self, **parts: Any) -> None:
+        """Takes the folder. Each part is saved in every checkpoint, and is restored now if there is one."""
+        self.parts, script, original = parts, Path(__file__).read_bytes(), self.folder / "script.py"
+        self.claim_folder()
+        resuming = (self.folder / "checkpoint.pt").exists() or log_files(self.folder)
+        saved = self.restore() if resuming else {"seconds": 0.0, "logs": {}}
+        if resuming and original.exists() and original.read_bytes() != script:
+            warn(f"this script differs from {original}, which began the run.")
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
+        print(f"{self.folder}: {'already finished' if self.finished else 'training'} at step {self.step:,}", flush=True)
+        if self.finished:
+            return
+        self.previous, self.started = self.step, time.monotonic() - saved["seconds"]
+        write_config(self.folder, self.args, self.options)
+        if not resuming:
+            save(original, script)
+            self.checkpoint()
+        self.logs = Logs(self, saved["logs"])
+
+    def claim_folder(self) -> None:
+        if config := read_config(self.folder):
+            for name, value in json.loads(json.dumps(asdict(self.args), default=str)).items():
+                old = getattr(config["args"], name)
+                change = f"--{name.replace('_', '-')} is {old} in {self.folder}, and cannot become {value}."
+                require(value == old or name == "total_timesteps", f"{change} Choose a new --run-dir.")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))  # it dies with the process
+        except OSError as error:
+            cause = "it is in use by another process" if isinstance(error, filelock.Timeout) else error
+            raise RunError(f"Cannot use {self.folder}: {cause}. Choose a new --run-dir.") from error
+
+    def restore(self) -> dict[str, Any]:
+        saved = load(self.folder / "checkpoint.pt")
+        try:
+            self.step, self.last_return, self.id = saved["step"], saved["last_return"], saved["id"]
+            self.parts["agent"].load_state_dict(saved["agent"])
+        except (KeyError, RuntimeError) as error:
+            raise RunError(f"The checkpoint does not fit this script. Use {self.folder / 'script.py'}.") from error
+        if not self.finished:
+            self.best_return = max((load(path)["return"] for path in self.folder.glob("best.pt")), default=-math.inf)
+            for name, part in self.parts.items():
+                part.load_state_dict(saved[name])
+            self.rng.bit_generator.state = saved["rng"]
+            torch.set_rng_state(saved["torch_rng"].clone())
+        return saved
+
+    def checkpoint(self) -> None:
+        self.require_finite("A network weight", [p.sum().item() for p in self.parts["agent"].parameters()])
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state["logs"] = self.logs.flush() if self.logs else {}
+        state |= {"step": self.step, "last_return": self.last_return, "id": self.id}
+        state |= {"rng": self.rng.bit_generator.state, "torch_rng": torch.get_rng_state()}
+        save(self.folder / "checkpoint.pt", state | {"seconds": time.monotonic() - self.started})
+
+    def evaluate(self) -> None:
+        agent, options, seed = self.parts["agent"], self.options, stream_seed(self.args.seed, "eval", self.step)
+        returns = evaluate(agent, self.eval_env, options.eval_episodes, seed, options.eval_max_steps)
+        self.last_return = sum(returns) / len(returns)
+        self.require_finite("The env's return in evaluation", self.last_return)
+        self.log("eval/return", self.last_return)
+        tqdm.write(f"step {self.step:,}: evaluation return {self.last_return:.1f}")
+        if self.last_return > self.best_return:
+            self.best_return = self.last_return
+            save(self.folder / "best.pt", {"agent": agent.state_dict(), "step": self.step, "return": self.last_return})
+
+    def log(self, tag: str, value: Any) -> None:
+        self.logs.write(self.step, time.monotonic() - self.started, tag, float(value))
+
+    def require_finite(self, source: str, values: Any) -> None:
+        if not np.isfinite(values).all():
+            raise RunError(f"{source} is NaN or infinite at step {self.step}. The last checkpoint stays.", 1)
+
+    def crossed(self, interval: int) -> bool:
+        """Whether this iteration passed a multiple of the interval."""
+        return interval > 0 and self.step // interval > self.previous // interval
+
+    def end_iteration(self, losses: dict[str, Any]) -> None:
+        for name, value in losses.items():
+            if not math.isfinite(value):
+                self.require_finite(f"losses/{name}", float(value))
+        if self.crossed(self.options.eval_every) or self.finished:
+            self.evaluate()
+        if self.crossed(1000) or self.finished:
+            speed = self.step / (time.monotonic() - self.started)
+            for tag, value in {**{f"losses/{name}": v for name, v in losses.items()}, "charts/SPS": speed}.items():
+                self.log(tag, value)
+            self.logs.show(self.step, self.args.total_timesteps, speed)
+        if (stop := self.signal) or self.finished or self.crossed(self.options.checkpoint_every):
+            self.checkpoint()
+        if stop:
+            command = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder)])
+            raise RunError(f"Stopped and saved at step {self.step:,}. To continue:\n{command}", 128 + stop)
+        self.previous = self.step
+
+
+def check_flags(*groups: Any) -> None:
+    for flags in groups:
+        for spec in fields(flags):
+            flag, value, details = f"--{spec.name.replace('_', '-')}", getattr(flags, spec.name), get_args(spec.type)
+            if get_origin(spec.type) is Literal:
+                require(value in details, f"{flag} must be one of {details}, not {value!r}.")
+            elif get_origin(spec.type) is Annotated and value is not None:
+                (kind, low, high), whole = details, details[0] is int
+                limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                require(low <= value <= high and value < math.inf, f"{flag} must be {limits}, not {value}.")
+                require(not whole or value == int(value), f"{flag} must be a whole number, not {value}.")
+                setattr(flags, spec.name, kind(value) if whole else float(value))
+
+
+def check_machine(options: Options, device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except Exception as error:
+        raise RunError(f"--device {device} is not available here. Try --device cpu.") from error
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    require(not options.compile or any(map(shutil.which, compilers)), "--compile needs a C++ compiler, such as g++.")
+    if options.track:
+        import wandb
+
+        remedy = "--track needs a W&B login. Run `wandb login`, or set WANDB_MODE=offline."
+        require(wandb.setup().settings.mode in ("offline", "disabled") or wandb.login(prompt=False), remedy)
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise RunError(f"""--env-kwargs must be a JSON object, such as '{{"wind": false}}', not: {text}""")
+
+
+def parse_flags(argv: list[str]) -> tuple[Args, Options]:
+    """Flags that are not given come from the run in --run-dir, if there is one."""
+    types, Spec = tyro.constructors.ConstructorRegistry(), tyro.constructors.PrimitiveConstructorSpec
+    number = Spec(1, "INT", lambda s: int(s[0]) if s[0].isdigit() else float(s[0]), np.isscalar, lambda n: [str(n)])
+    mapping = Spec(1, "JSON", lambda s: parse_json(s[0]), lambda _: True, lambda d: [json.dumps(d)])
+    types.primitive_rule(lambda info: {int: number, dict[str, Any]: mapping}.get(info.type))
+
+    def parse(default_args: Args, default_options: Options) -> tuple[Args, Options]:
+        def flags(args: Args = default_args, options: Options = default_options) -> tuple[Args, Options]:
+            return args, options
+
+        with types:
+            return tyro.cli(flags, args=argv, description=__doc__, config=[tyro.conf.OmitArgPrefixes])
+
+    args, options = parse(Args(), Options())
+    if options.run_dir and (config := read_config(Path(options.run_dir))):
+        args, options = parse(config["args"], config["options"])
+    check_flags(args, options)
+    return args, options
+
+
+if __name__ == "__main__":
+    try:
+        train(*parse_flags(sys.argv[1:]))
+    except RunError as stopped:
+        print(stopped, file=sys.stderr)
+        sys.exit(stopped.status)
+    except KeyboardInterrupt:  # before training began
+        sys.exit(128 + signal.SIGINT)
+# <<< shared: run

@@ -1,0 +1,819 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#   "torch>=2.11", "gymnasium[classic-control,mujoco]>=1.2,<2", "numpy>=2", "tyro>=1.0",
+#   "tensorboard", "wandb", "tqdm", "filelock", "psutil",
+# ]
+# ///
+"""Twin Delayed DDPG (TD3), for bounded Box actions.
+
+DDPG's actor exploits its critic's errors. TD3 adds three guards: the lower of two critics in the target, noise on the
+target's action, and an actor that is updated less often. Fujimoto et al. 2018, arXiv 1802.09477.
+
+    python td3.py --env-id HalfCheetah-v4
+
+    td_target    clipped double Q-learning, eq. 10
+    smooth       target policy smoothing, eq. 14
+    update       delayed updates, algorithm 1
+
+Defaults are the paper's, with the network and batch size of its authors' later code (256 wide, 256 transitions). The
+agent acts in [-1, 1], and is mapped onto the env's bounds on the way out, so all noise follows each dimension's range.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import hashlib
+import json
+import math
+import os
+import random
+import re
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+# >>> shared: flag types
+# A flag's type, with the least and the greatest value that it accepts.
+Count = Annotated[int, 1, math.inf]
+Natural = Annotated[int, 0, math.inf]
+Fraction = Annotated[float, 0, 1]
+NonNegative = Annotated[float, 0, math.inf]
+# <<< shared: flag types
+
+
+@dataclass
+class Args:
+    """What is learned."""
+
+    env_id: str = "HalfCheetah-v4"  # a Gymnasium id, or my_module:MyEnv-v0
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object for the env's constructor
+    seed: Natural = 1  # fixes the whole run
+    total_timesteps: Count = 1_000_000  # env transitions, summed over all envs
+    num_envs: Count = 1  # envs stepped side by side
+    hidden_size: Count = 256  # width of the two hidden layers
+    buffer_size: Count = 1_000_000  # transitions kept for replay
+    batch_size: Count = 256  # transitions in each update
+    learning_starts: Natural = 10_000  # steps of random actions before the first update
+    train_frequency: Count = 1  # steps between updates
+    learning_rate: NonNegative = 1e-3  # Adam's step size
+    gamma: Fraction = 0.99  # discount factor
+    tau: Fraction = 0.005  # how far the target networks move towards the learned ones in each update
+    noise: Literal["gaussian", "ou"] = "gaussian"  # exploration noise: independent, or Ornstein-Uhlenbeck
+    exploration_noise: NonNegative = 0.1  # its size, as a share of half the action range
+    ou_theta: Fraction = 0.15  # how fast Ornstein-Uhlenbeck noise returns to 0
+    policy_noise: NonNegative = 0.2  # noise on the target's action, as a share of half the action range
+    noise_clip: NonNegative = 0.5  # where that noise is clipped
+    policy_frequency: Count = 2  # critic updates for each update of the actor and the targets
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True), layers[2])
+
+
+class Critic(nn.Module):
+    """An estimate of Q(obs, action)."""
+
+    def __init__(self, obs_size: int, action_size: int, hidden: int) -> None:
+        super().__init__()
+        self.layers = mlp(obs_size + action_size, hidden, 1)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.layers(torch.cat([obs, action], -1)).squeeze(-1)
+
+
+class Agent(nn.Module):
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        self.to_env = ActionScaler(env.action_space)
+        require(self.to_env.bounded.all(), f"Actions must be bounded, not {env.action_space}. Try ppo_continuous.py.")
+        obs_size, self.action_size = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
+        self.actor = mlp(obs_size, args.hidden_size, self.action_size).append(nn.Tanh())
+        self.critics = nn.ModuleList(Critic(obs_size, self.action_size, args.hidden_size) for _ in range(2))
+        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+
+    @torch.inference_mode()
+    def explore(self, obs: np.ndarray, noise: np.ndarray | float) -> np.ndarray:
+        return np.clip(self.actor(to_torch(obs, self)).cpu().numpy() + noise, -1, 1)
+
+    def act(self, obs: np.ndarray) -> np.ndarray:
+        """The env's action for the env's observation, without exploration."""
+        return self.to_env(self.explore(obs, 0.0))
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    next_obs: Tensor
+    terminated: Tensor  # a time limit does not count: the value goes on beyond it
+
+
+def td_target(batch: Batch, next_q: Tensor, gamma: float) -> Tensor:
+    return batch.reward + gamma * (1 - batch.terminated) * next_q.amin(0)  # next_q is (2, batch)
+
+
+def smooth(action: Tensor, noise: Tensor, noise_clip: float) -> Tensor:
+    """Similar actions should have similar values, so a narrow peak in a critic is not believed."""
+    return (action + noise.clamp(-noise_clip, noise_clip)).clamp(-1, 1)
+
+
+def critic_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    with torch.no_grad():
+        next_action = agent.target_actor(batch.next_obs)
+        next_action = smooth(next_action, args.policy_noise * torch.randn_like(next_action), args.noise_clip)
+        next_q = torch.stack([critic(batch.next_obs, next_action) for critic in agent.target_critics])
+    q = torch.stack([critic(batch.obs, batch.action) for critic in agent.critics])
+    loss = F.mse_loss(q, td_target(batch, next_q, args.gamma).expand_as(q))
+    return loss, {"qf_loss": loss, "q_values": q.mean()}
+
+
+def actor_loss(agent: Agent, obs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    loss = -agent.critics[0](obs, agent.actor(obs)).mean()
+    return loss, {"actor_loss": loss}
+
+
+@torch.no_grad()
+def polyak(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target += tau * (online - target), for all parameters in one call."""
+    torch._foreach_lerp_(list(target.parameters()), list(online.parameters()), tau)
+
+
+def update(agent: Agent, optimizers: dict[str, "Minimizer"], batch: Batch, step: int, args: Args) -> dict[str, Tensor]:
+    losses = optimizers["critic"].minimize(critic_loss, agent, batch, args)
+    if step // args.train_frequency % args.policy_frequency == 0:
+        losses |= optimizers["actor"].minimize(actor_loss, agent, batch.obs)
+        polyak(agent.target_actor, agent.actor, args.tau)
+        polyak(agent.target_critics, agent.critics, args.tau)
+    return losses
+
+
+def train(args: Args, options: "Options | None" = None) -> Agent:
+    with Run(args, options or Options()) as run:
+        agent = Agent(run.eval_env, args).to(run.device)
+        optimizers = {
+            "actor": Minimizer(torch.optim.Adam(agent.actor.parameters(), args.learning_rate, fused=True), run),
+            "critic": Minimizer(torch.optim.Adam(agent.critics.parameters(), args.learning_rate, fused=True), run),
+        }
+        buffer, noise, envs = ReplayBuffer(run.eval_env, args), ExplorationNoise(agent.action_size, args), Envs(run)
+        run.begin(agent=agent, buffer=buffer, noise=noise, envs=envs, **optimizers)
+
+        losses: dict[str, Tensor] = {}
+        while not run.finished:
+            obs = envs.obs
+            if run.step < args.learning_starts:
+                action = run.rng.uniform(-1, 1, (args.num_envs, agent.action_size))
+            else:
+                action = agent.explore(obs, noise(envs.first, run.rng))
+            next_obs, reward, terminated, _ = envs.step(agent.to_env(action))
+            buffer.add(obs, action, reward, next_obs, terminated)
+
+            for step in run.new_steps:  # one for each env, so that --num-envs does not change the number of updates
+                if step > args.learning_starts and step % args.train_frequency == 0:
+                    batch = Batch(*(to_torch(column, agent) for column in buffer.sample(args.batch_size, run.rng)))
+                    losses |= update(agent, optimizers, batch, step, args)
+            run.end_iteration(losses)
+    return agent
+
+
+# ======================================================================================================================
+# The algorithm ends here. Next is what it stands on. A marked block is the same in every script that has it.
+# ======================================================================================================================
+
+
+# >>> shared: minimizer
+class Minimizer:
+    """Takes gradient steps: `minimize(loss_fn, *inputs)` returns the figures that `loss_fn` gives beside its loss."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, run: "Run", max_grad_norm: float = 0.0) -> None:
+        self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
+        self.params = [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
+        self.differentiate = run.compile(self.gradients)  # loss and gradient together are what pays to compile
+
+    def gradients(self, loss_fn: Callable, *inputs: Any) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+        loss, figures = loss_fn(*inputs)
+        grads = torch.autograd.grad(loss, self.params, materialize_grads=True)  # for these parameters only
+        if self.max_grad_norm:
+            norm = torch.cat([grad.flatten() for grad in grads]).norm()
+            grads = torch._foreach_mul(grads, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        return grads, {name: value.detach() for name, value in figures.items()}
+
+    def minimize(self, loss_fn: Callable, *inputs: Any) -> dict[str, Tensor]:
+        grads, figures = self.differentiate(loss_fn, *inputs)
+        for param, grad in zip(self.params, grads, strict=True):
+            param.grad = grad.contiguous()  # a fused optimiser assumes the parameter's own memory layout
+        self.optimizer.step()
+        return figures
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(copy.deepcopy(state))  # a copy lets go of the checkpoint's file
+
+
+# <<< shared: minimizer
+
+
+# >>> shared: replay
+class ReplayBuffer:
+    """The latest transitions, in a ring, sampled uniformly."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        obs, action = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
+        self.capacity, self.count = min(args.buffer_size, args.total_timesteps + args.num_envs), 0
+        size, memory = self.capacity * (2 * obs + action + 2) * 4 / 1e9, psutil.virtual_memory().total / 1e9
+        require(size < memory, f"Replay needs {size:,.1f} GB, and there are {memory:,.1f} GB. Lower --buffer-size.")
+        shapes = [(obs,), (action,), (), (obs,), ()]  # the fields of Batch
+        self.columns = [np.zeros((self.capacity, *shape), np.float32) for shape in shapes]
+
+    def add(self, *transitions: np.ndarray) -> None:
+        rows = (self.count + np.arange(len(transitions[0]))) % self.capacity
+        for column, values in zip(self.columns, transitions, strict=True):
+            column[rows] = values
+        self.count += len(rows)
+
+    def sample(self, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        rows = rng.integers(min(self.count, self.capacity), size=size)
+        return [column.take(rows, axis=0) for column in self.columns]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "columns": [column[: self.count] for column in self.columns]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        for column, saved in zip(self.columns, state["columns"], strict=True):
+            column[: len(saved)] = saved.numpy()
+
+
+# <<< shared: replay
+
+
+# >>> shared: exploration noise
+class ExplorationNoise(nn.Module):
+    """Ornstein-Uhlenbeck noise, which starts from 0 in each episode. With theta = 1 it is plain Gaussian noise."""
+
+    def __init__(self, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.theta, self.sigma = args.ou_theta if args.noise == "ou" else 1.0, args.exploration_noise
+        self.state = nn.Buffer(torch.zeros(args.num_envs, action_size))
+
+    def forward(self, first: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        state = self.state.numpy()
+        state[first] = 0
+        state[:] = (1 - self.theta) * state + self.sigma * rng.standard_normal(state.shape)
+        return state.copy()
+
+
+# <<< shared: exploration noise
+
+
+# >>> shared: action scaler
+class ActionScaler:
+    """Maps the agent's flat actions onto a Box: [-1, 1] becomes each dimension's own range, if it has one."""
+
+    def __init__(self, space: Any) -> None:
+        require(isinstance(space, Box) and np.issubdtype(space.dtype, np.floating), wrong_actions(space))
+        self.space, self.bounded = space, (space.low > np.float64(-1e30)) & (space.high < np.float64(1e30))
+        low, high = np.where(self.bounded, space.low, -1.0), np.where(self.bounded, space.high, 1.0)
+        self.center, self.radius = (high + low) / 2, (high - low) / 2
+
+    def __call__(self, action: np.ndarray) -> np.ndarray:
+        action = self.center + self.radius * action.reshape(action.shape[:-1] + self.space.shape)
+        return np.minimum(np.maximum(action, self.space.low), self.space.high).astype(self.space.dtype)
+
+
+# <<< shared: action scaler
+
+
+# >>> shared: flat env
+def make_env(args: Args, **kwargs: Any) -> gym.Env:
+    """One env whose observations are flat vectors of floats. Keywords go to `gym.make`."""
+    env = gym_make(args, **kwargs)
+    space = env.observation_space
+    require(space.is_np_flattenable, f"Observations of {space} have no fixed size. Wrap the env to give them one.")
+    if isinstance(space, Box) and len(space.shape) == 1 and space.dtype in (np.float32, np.float64):
+        return env
+    return gym.wrappers.DtypeObservation(gym.wrappers.FlattenObservation(env), np.float32)
+
+
+# <<< shared: flat env
+
+
+# >>> shared: envs
+def gym_make(args: Args, **kwargs: Any) -> gym.Env:
+    """`gym.make`, finding modules in the current folder, and telling a mistyped flag from a fault in the env."""
+    if ":" in args.env_id and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    warnings.filterwarnings("ignore", ".*is out of date")  # published scores are on the older versions
+    if "mujoco" in sys.modules:  # or it repeats its warnings for every env
+        sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
+    try:
+        return gym.make(args.env_id, **{**args.env_kwargs, **kwargs})
+    except Exception as error:
+        module = f"No module named '{re.split('[.:]', args.env_id)[0]}"
+        signs = [module, "Malformed environment ID", *(f"keyword argument '{key}'" for key in args.env_kwargs)]
+        unknown = gym.error.UnregisteredEnv | gym.error.DeprecatedEnv | gym.error.DependencyNotInstalled
+        if isinstance(error, unknown) or any(sign in str(error) for sign in signs):
+            raise RunError(f"Cannot make {args.env_id}: {error}\nCheck --env-id and --env-kwargs.") from error
+        raise
+
+
+class Recorder(gym.Wrapper):
+    """Seeds each episode and keeps its actions. Few simulators can be saved, but an episode can be played again."""
+
+    def __init__(self, args: Args, index: int) -> None:
+        super().__init__(make_env(args))
+        self.run_seed, self.index, self.episode = args.seed, index, 0
+
+    def begin(self, seed: int) -> np.ndarray:
+        return self.env.reset(seed=seed)[0]
+
+    def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        self.actions: list[Any] = []
+        self.episode, self.length, self.total = self.episode + 1, 0, 0.0
+        self.obs = self.begin(stream_seed(self.run_seed, "train", self.index, self.episode))
+        return self.obs, {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self.length < 30_000:  # an endless episode must not fill the memory
+            self.actions.append(action.tolist())
+        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
+        self.length, self.total = self.length + 1, self.total + float(reward)
+        info = {"return": self.total, "length": self.length} if terminated or truncated else {}
+        return self.obs, float(reward), terminated, truncated, info
+
+    def record(self) -> dict[str, Any]:
+        outcome = [self.length, self.total, zlib.crc32(np.asarray(self.obs).tobytes())]
+        return {"episode": self.episode, "actions": self.actions, "outcome": outcome}
+
+    def replay(self, records: list[dict[str, Any]]) -> tuple[np.ndarray, bool, bool]:
+        """Returns the observation, whether it is an episode's first, and whether the recorded episode is back."""
+        record = records[self.index]
+        self.episode = record["episode"] - 1
+        self.reset()
+        ended = any(any(self.step(action)[2:4]) for action in np.array(record["actions"], self.action_space.dtype))
+        restored = not ended and self.record()["outcome"] == record["outcome"]
+        return self.obs if restored else self.reset()[0], self.length == 0, restored
+
+    def ignore_signals(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+
+
+class Envs:
+    """Envs side by side. `obs` is what to act on next, and `first` marks where it begins an episode."""
+
+    def __init__(self, run: "Run", recorder: type[Recorder] = Recorder) -> None:
+        makers = [functools.partial(recorder, run.args, index) for index in range(run.args.num_envs)]
+        vector: Any = gym.vector.AsyncVectorEnv if run.options.async_envs else gym.vector.SyncVectorEnv
+        # We reset ended envs ourselves: Gymnasium's default would spend a step, which is no transition, on that.
+        self.run, self.vector = run, vector(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
+        run.callback(self.close)
+        if run.options.async_envs:  # workers must outlive a signal, to hand over their episodes
+            self.vector.call("ignore_signals")
+        self.reset(np.ones(len(makers), bool))
+
+    def reset(self, mask: np.ndarray) -> None:
+        self.first, self.obs = mask, self.vector.reset(options={"reset_mask": mask})[0]
+        self.run.require_finite("The env's first observation", self.obs)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Returns next_obs, reward, terminated, truncated. Where an episode ended, next_obs is its true last one."""
+        self.run.step += len(action)
+        self.run.require_finite("The policy's action", action)
+        next_obs, reward, terminated, truncated, self.info = self.vector.step(action)
+        self.run.require_finite("The env's observation", next_obs)
+        self.run.require_finite("The env's reward", reward)
+        self.obs, self.first = next_obs, terminated | truncated
+        if "return" in self.info:
+            for i in np.flatnonzero(self.first):
+                self.run.log("charts/episodic_return", self.info["return"][i])
+                self.run.log("charts/episodic_length", self.info["length"][i])
+            self.reset(self.first)
+        return next_obs, reward, terminated, truncated
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"records": list(self.vector.call("record"))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.obs, self.first, restored = map(np.stack, zip(*self.vector.call("replay", state["records"]), strict=True))
+        if not restored.all():
+            warn("an episode in progress was too long to replay, or came out differently. A fresh one starts.")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, EOFError):  # a worker has died
+            self.vector.close(timeout=5)
+        for worker in getattr(self.vector, "processes", []):
+            worker.kill()
+
+
+# <<< shared: envs
+
+
+# ======================================================================================================================
+# The run's plumbing: options, logs, evaluation, checkpoints and the command line. Nothing here learns.
+# ======================================================================================================================
+
+ALGORITHM, EVAL_EVERY, CHECKPOINT_EVERY = "td3", 10_000, 50_000
+
+
+# >>> shared: run
+@dataclass
+class Options:
+    """How the run is carried out and watched. These may change when a run is continued."""
+
+    run_dir: str | None = None  # the run's folder; a run that is already there is continued
+    exp_name: str = Path(__file__).stem  # the label of this variant
+    eval_every: Natural = EVAL_EVERY  # steps between evaluations; 0: only at the end
+    eval_episodes: Count = 10  # episodes in each evaluation
+    eval_max_steps: Count = 10_000  # where evaluation cuts an episode, if the env has no time limit
+    stop_return: float | None = None  # end the run once an evaluation reaches this mean return
+    checkpoint_every: Natural = CHECKPOINT_EVERY  # steps between checkpoints; 0: only when the run stops
+    async_envs: bool = False  # step the envs in worker processes
+    device: str = "auto"  # auto, cpu, cuda, cuda:1 or mps
+    threads: Count = 1  # torch's CPU threads
+    compile: bool = False  # use torch.compile, which needs a C++ compiler
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "plainrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+
+
+class RunError(Exception):
+    """Ends a run with a message for its user. `status` is the command line's exit status."""
+
+    def __init__(self, message: str, status: int = 2) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def require(condition: Any, message: str, status: int = 2) -> None:
+    if not condition:
+        raise RunError(message, status)
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"Warning: {message}", sys.stderr)
+
+
+def wrong_actions(space: gym.Space) -> str:
+    scripts = "ppo_continuous.py takes any Box of floats; ppo_discrete.py and a2c.py take Discrete and MultiDiscrete."
+    return f"{ALGORITHM} cannot act in {space}.\n{scripts}"
+
+
+def stream_seed(*names: int | str) -> int:
+    """Different names give unrelated seeds. With `seed + index`, neighbouring runs would share their envs."""
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, names)).encode()).digest()[:4])
+
+
+def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:
+    """The array on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
+    dtype = None if array.dtype.kind in "iu" else torch.float32
+    return torch.tensor(array, dtype=dtype, device=next(module.parameters()).device)
+
+
+def evaluate(agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int) -> list[float]:
+    """Each episode's return. It leaves torch's random state as it was, so it cannot change what is learned."""
+    returns, limit = [0.0] * episodes, (env.spec and env.spec.max_episode_steps) or max_steps
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for episode in range(episodes):
+            obs, _ = env.reset(seed=stream_seed(seed, episode))
+            if hasattr(agent, "reset"):  # an agent with a memory
+                agent.reset()
+            for _step in range(limit):
+                obs, reward, terminated, truncated, _ = env.step(agent.act(obs))
+                returns[episode] += float(reward)
+                if terminated or truncated:
+                    break
+    return returns
+
+
+def portable(state: Any) -> Any:
+    """Arrays and tensors as CPU tensors, which load safely anywhere. Arrays are not copied."""
+    if isinstance(state, dict):
+        return {key: portable(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return [portable(value) for value in state]
+    return torch.as_tensor(state).cpu() if isinstance(state, np.ndarray | Tensor) else state
+
+
+def save(path: Path, content: dict[str, Any] | bytes) -> None:
+    """Writes beside the old file and then swaps them, so that whatever happens one of the two is whole."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            if isinstance(content, bytes):
+                file.write(content)
+            else:
+                torch.save(portable(content), file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:
+        draft.unlink(missing_ok=True)
+        raise RunError(f"Cannot write {path}: {error.__context__ or error}. The last checkpoint stays.", 1) from error
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, weights_only=True, mmap=True)  # mapped, so a large replay is not in memory twice
+    except Exception as error:
+        raise RunError(f"{path} is missing or damaged. Restore it, or choose a new --run-dir.") from error
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The settings of the run in the folder, or None if the folder is free."""
+    if not any(folder.glob("[!.]*")):
+        return None
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        found = f"{folder} holds a run of {config['algorithm']} in format {config['format']}, not of {ALGORITHM} in 1."
+        require((config["algorithm"], config["format"]) == (ALGORITHM, 1), f"{found} Choose a new --run-dir.")
+        return config | {"args": Args(**config["args"]), "options": Options(**config["options"])}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise RunError(f"{folder} has no config.json for this script ({error}). Choose a new --run-dir.") from error
+
+
+def write_config(folder: Path, args: Args, options: Options) -> None:
+    versions = {name: sys.modules[name].__version__ for name in ("torch", "gymnasium", "numpy")}
+    config = {"format": 1, "algorithm": ALGORITHM, "args": asdict(args), "options": asdict(options)}
+    config["versions"] = {"python": sys.version.split()[0], **versions}
+    save(folder / "config.json", json.dumps(config, indent=2, default=str).encode())
+
+
+def log_files(folder: Path) -> list[Path]:
+    return [*folder.glob("metrics.csv"), *folder.glob("events.out.tfevents.*")]
+
+
+class Logs:
+    """One stream of numbers, written to metrics.csv, TensorBoard, W&B and the progress bar."""
+
+    def __init__(self, run: "Run", sizes: dict[str, int]) -> None:
+        self.folder, self.recent, self.printed = run.folder, collections.deque[float](maxlen=20), time.monotonic()
+        for path in log_files(run.folder):  # forget what was logged after the checkpoint
+            os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+        self.csv = run.enter_context((run.folder / "metrics.csv").open("a", encoding="utf-8", newline=""))
+        self.csv.write("" if self.csv.tell() else "step,seconds,tag,value\n")
+        self.board = run.enter_context(SummaryWriter(str(run.folder), purge_step=run.step + 1, max_queue=1000))
+        self.bar = run.enter_context(tqdm(total=run.args.total_timesteps, initial=run.step, unit="step", disable=None))
+        self.wandb = None
+        if run.options.track:
+            import wandb
+
+            where = {"project": run.options.wandb_project_name, "entity": run.options.wandb_entity, "dir": run.folder}
+            self.wandb = wandb.init(id=run.id, name=run.folder.name, config=asdict(run.args), resume="allow", **where)
+            run.enter_context(self.wandb).define_metric("*", step_metric="global_step")
+
+    def write(self, step: int, seconds: float, tag: str, value: float) -> None:
+        self.csv.write(f"{step},{seconds:.3f},{tag},{value}\n")
+        self.board.add_scalar(tag, value, step)
+        if self.wandb:
+            self.wandb.log({tag: value, "global_step": step})
+        if tag == "charts/episodic_return":
+            self.recent.append(value)
+
+    def show(self, step: int, total: int, speed: float) -> None:
+        self.csv.flush()
+        recent = f"return {np.mean(self.recent):.1f}" if self.recent else "no episode yet"
+        self.bar.set_postfix_str(recent, refresh=False)
+        self.bar.update(min(step, total) - self.bar.n)
+        if self.bar.disable and time.monotonic() - self.printed > 30:  # not a terminal
+            left, self.printed = tqdm.format_interval(max(total - step, 0) / speed), time.monotonic()
+            print(f"step {step:,} of {total:,}, {recent}, {speed:,.0f} steps/s, {left} left", flush=True)
+
+    def flush(self) -> dict[str, int]:
+        """Returns the files' sizes, which a resumed run cuts them back to."""
+        self.board.flush()
+        self.csv.flush()
+        os.fsync(self.csv.fileno())
+        return {path.name: path.stat().st_size for path in log_files(self.folder)}
+
+
+class Run(contextlib.ExitStack):
+    """A run's step count, random state and folder. It evaluates, checkpoints and stops between iterations."""
+
+    def __init__(self, args: Args, options: Options) -> None:
+        super().__init__()
+        check_flags(args, options)
+        self.args, self.options, self.id = args, options, os.urandom(4).hex()
+        self.device = options.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
+        check_machine(options, self.device)
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id[-80:]}__{options.exp_name[:40]}__{args.seed}")
+        self.folder = Path(options.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{self.id}")
+        self.step, self.last_return, self.best_return, self.signal = 0, -math.inf, -math.inf, 0
+        self.logs: Any = None
+        torch.set_num_threads(options.threads)
+        for seeder in (random.seed, np.random.seed, torch.manual_seed):
+            seeder(stream_seed(args.seed, "global"))
+        self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
+        self.eval_env = self.enter_context(make_env(args))
+
+    @property
+    def finished(self) -> bool:
+        goal = math.inf if self.options.stop_return is None else self.options.stop_return
+        return self.step >= self.args.total_timesteps or self.last_return >= goal
+
+    @property
+    def new_steps(self) -> range:
+        """The steps taken in this iteration, counted from 1."""
+        return range(self.previous + 1, self.step + 1)
+
+    def compile(self, function: Callable) -> Callable:
+        if not self.options.compile:
+            return function
+        torch._dynamo.config.trace_autograd_ops = True  # lets autograd.grad into the graph
+        settings: dict[str, Any] = {"cpp_wrapper": self.device == "cpu", "fallback_random": True}
+        return torch.compile(function, dynamic=False, options=settings)
+
+    def begin(self, **parts: Any) -> None:
+        """Takes the folder. Each part is saved in every checkpoint, and is restored now if there is one."""
+        self.parts, script, original = parts, Path(__file__).read_bytes(), self.folder / "script.py"
+        self.claim_folder()
+        resuming = (self.folder / "checkpoint.pt").exists() or log_files(self.folder)
+        saved = self.restore() if resuming else {"seconds": 0.0, "logs": {}}
+        if resuming and original.exists() and original.read_bytes() != script:
+            warn(f"this script differs from {original}, which began the run.")
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.callback(signal.signal, number, signal.signal(number, lambda n, _: setattr(self, "signal", n)))
+        print(f"{self.folder}: {'already finished' if self.finished else 'training'} at step {self.step:,}", flush=True)
+        if self.finished:
+            return
+        self.previous, self.started = self.step, time.monotonic() - saved["seconds"]
+        write_config(self.folder, self.args, self.options)
+        if not resuming:
+            save(original, script)
+            self.checkpoint()
+        self.logs = Logs(self, saved["logs"])
+
+    def claim_folder(self) -> None:
+        if config := read_config(self.folder):
+            for name, value in json.loads(json.dumps(asdict(self.args), default=str)).items():
+                old = getattr(config["args"], name)
+                change = f"--{name.replace('_', '-')} is {old} in {self.folder}, and cannot become {value}."
+                require(value == old or name == "total_timesteps", f"{change} Choose a new --run-dir.")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))  # it dies with the process
+        except OSError as error:
+            cause = "it is in use by another process" if isinstance(error, filelock.Timeout) else error
+            raise RunError(f"Cannot use {self.folder}: {cause}. Choose a new --run-dir.") from error
+
+    def restore(self) -> dict[str, Any]:
+        saved = load(self.folder / "checkpoint.pt")
+        try:
+            self.step, self.last_return, self.id = saved["step"], saved["last_return"], saved["id"]
+            self.parts["agent"].load_state_dict(saved["agent"])
+        except (KeyError, RuntimeError) as error:
+            raise RunError(f"The checkpoint does not fit this script. Use {self.folder / 'script.py'}.") from error
+        if not self.finished:
+            self.best_return = max((load(path)["return"] for path in self.folder.glob("best.pt")), default=-math.inf)
+            for name, part in self.parts.items():
+                part.load_state_dict(saved[name])
+            self.rng.bit_generator.state = saved["rng"]
+            torch.set_rng_state(saved["torch_rng"].clone())
+        return saved
+
+    def checkpoint(self) -> None:
+        self.require_finite("A network weight", [p.sum().item() for p in self.parts["agent"].parameters()])
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state["logs"] = self.logs.flush() if self.logs else {}
+        state |= {"step": self.step, "last_return": self.last_return, "id": self.id}
+        state |= {"rng": self.rng.bit_generator.state, "torch_rng": torch.get_rng_state()}
+        save(self.folder / "checkpoint.pt", state | {"seconds": time.monotonic() - self.started})
+
+    def evaluate(self) -> None:
+        agent, options, seed = self.parts["agent"], self.options, stream_seed(self.args.seed, "eval", self.step)
+        returns = evaluate(agent, self.eval_env, options.eval_episodes, seed, options.eval_max_steps)
+        self.last_return = sum(returns) / len(returns)
+        self.require_finite("The env's return in evaluation", self.last_return)
+        self.log("eval/return", self.last_return)
+        tqdm.write(f"step {self.step:,}: evaluation return {self.last_return:.1f}")
+        if self.last_return > self.best_return:
+            self.best_return = self.last_return
+            save(self.folder / "best.pt", {"agent": agent.state_dict(), "step": self.step, "return": self.last_return})
+
+    def log(self, tag: str, value: Any) -> None:
+        self.logs.write(self.step, time.monotonic() - self.started, tag, float(value))
+
+    def require_finite(self, source: str, values: Any) -> None:
+        if not np.isfinite(values).all():
+            raise RunError(f"{source} is NaN or infinite at step {self.step}. The last checkpoint stays.", 1)
+
+    def crossed(self, interval: int) -> bool:
+        """Whether this iteration passed a multiple of the interval."""
+        return interval > 0 and self.step // interval > self.previous // interval
+
+    def end_iteration(self, losses: dict[str, Any]) -> None:
+        for name, value in losses.items():
+            if not math.isfinite(value):
+                self.require_finite(f"losses/{name}", float(value))
+        if self.crossed(self.options.eval_every) or self.finished:
+            self.evaluate()
+        if self.crossed(1000) or self.finished:
+            speed = self.step / (time.monotonic() - self.started)
+            for tag, value in {**{f"losses/{name}": v for name, v in losses.items()}, "charts/SPS": speed}.items():
+                self.log(tag, value)
+            self.logs.show(self.step, self.args.total_timesteps, speed)
+        if (stop := self.signal) or self.finished or self.crossed(self.options.checkpoint_every):
+            self.checkpoint()
+        if stop:
+            command = shlex.join([sys.executable, __file__, "--run-dir", str(self.folder)])
+            raise RunError(f"Stopped and saved at step {self.step:,}. To continue:\n{command}", 128 + stop)
+        self.previous = self.step
+
+
+def check_flags(*groups: Any) -> None:
+    for flags in groups:
+        for spec in fields(flags):
+            flag, value, details = f"--{spec.name.replace('_', '-')}", getattr(flags, spec.name), get_args(spec.type)
+            if get_origin(spec.type) is Literal:
+                require(value in details, f"{flag} must be one of {details}, not {value!r}.")
+            elif get_origin(spec.type) is Annotated and value is not None:
+                (kind, low, high), whole = details, details[0] is int
+                limits = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+                require(low <= value <= high and value < math.inf, f"{flag} must be {limits}, not {value}.")
+                require(not whole or value == int(value), f"{flag} must be a whole number, not {value}.")
+                setattr(flags, spec.name, kind(value) if whole else float(value))
+
+
+def check_machine(options: Options, device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except Exception as error:
+        raise RunError(f"--device {device} is not available here. Try --device cpu.") from error
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    require(not options.compile or any(map(shutil.which, compilers)), "--compile needs a C++ compiler, such as g++.")
+    if options.track:
+        import wandb
+
+        remedy = "--track needs a W&B login. Run `wandb login`, or set WANDB_MODE=offline."
+        require(wandb.setup().settings.mode in ("offline", "disabled") or wandb.login(prompt=False), remedy)
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise RunError(f"""--env-kwargs must be a JSON object, such as '{{"wind": false}}', not: {text}""")
+
+
+def parse_flags(argv: list[str]) -> tuple[Args, Options]:
+    """Flags that are not given come from the run in --run-dir, if there is one."""
+    types, Spec = tyro.constructors.ConstructorRegistry(), tyro.constructors.PrimitiveConstructorSpec
+    number = Spec(1, "INT", lambda s: int(s[0]) if s[0].isdigit() else float(s[0]), np.isscalar, lambda n: [str(n)])
+    mapping = Spec(1, "JSON", lambda s: parse_json(s[0]), lambda _: True, lambda d: [json.dumps(d)])
+    types.primitive_rule(lambda info: {int: number, dict[str, Any]: mapping}.get(info.type))
+
+    def parse(default_args: Args, default_options: Options) -> tuple[Args, Options]:
+        def flags(args: Args = default_args, options: Options = default_options) -> tuple[Args, Options]:
+            return args, options
+
+        with types:
+            return tyro.cli(flags, args=argv, description=__doc__, config=[tyro.conf.OmitArgPrefixes])
+
+    args, options = parse(Args(), Options())
+    if options.run_dir and (config := read_config(Path(options.run_dir))):
+        args, options = parse(config["args"], config["options"])
+    check_flags(args, options)
+    return args, options
+
+
+if __name__ == "__main__":
+    try:
+        train(*parse_flags(sys.argv[1:]))
+    except RunError as stopped:
+        print(stopped, file=sys.stderr)
+        sys.exit(stopped.status)
+    except KeyboardInterrupt:  # before training began
+        sys.exit(128 + signal.SIGINT)
+# <<< shared: run
