@@ -3,6 +3,7 @@
 Reads PlainRL's run folders, the TensorBoard logs of CleanRL and Stable-Baselines3, and an earlier report's curves.csv.
 """
 
+import io
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,4 +94,6 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a label's letters
     sys.exit(main())

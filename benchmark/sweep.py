@@ -3,6 +3,7 @@
 Repeating the command skips the finished runs and continues the interrupted ones.
 """
 
+import io
 import shlex
 import sys
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ def sweep(options: Options) -> int:
     for script in edited_scripts(experiment.jobs):
         print(f"warning: {script} has changed since some of its runs began; they are not redone", file=sys.stderr)
     jobs = [job for job in experiment.jobs if not job.is_finished()]
-    print(f"{len(experiment.jobs)} runs in {out}, {len(experiment.jobs) - len(jobs)} already finished", file=sys.stderr)
+    print(f"{out}: {len(jobs)} to run, {len(experiment.jobs) - len(jobs)} already finished", file=sys.stderr)
     if not jobs:
         return 0
     if options.slurm:
@@ -74,4 +75,6 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a label's letters
     sys.exit(main())

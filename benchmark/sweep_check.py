@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -21,11 +22,19 @@ def check_jobs(jobs: list[Job]) -> dict[Path, dict[str, Any]]:
     parsed: dict[tuple[str, str], dict[str, Any]] = {}  # parsing is slow, and the seeds need only one
     args = {}
     for job in jobs:
+        check_encoding(job)
         if (job.label, job.env_id) not in parsed:
             parsed[job.label, job.env_id] = parse_args(modules[job.script], job)
         args[job.folder] = parsed[job.label, job.env_id] | {"seed": job.seed}
         check_existing_run(job, args[job.folder])
     return args
+
+
+def check_encoding(job: Job) -> None:
+    try:
+        os.fsencode(" ".join(job.command))
+    except UnicodeError:
+        raise SweepError(f"this locale cannot pass variant {job.label!r} to a script; set PYTHONUTF8=1") from None
 
 
 def import_script(path: Path) -> ModuleType:

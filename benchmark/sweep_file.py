@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +36,7 @@ def read_experiment(path: Path, out: Path) -> Experiment:
         label = variant.get("label")
         where = f"variant {label!r}" if label else f"variant {number}"
         check_keys(variant, ["label", *SHARED_KEYS], where)
-        if not isinstance(label, str) or not label.strip() or not label.isprintable():
+        if not isinstance(label, str) or not label.strip() or re.search(r"[\x00-\x1f]", label):
             raise SweepError(f'{where} needs a label of one line, such as label = "PPO"')
         if label in labels:
             raise SweepError(f"two variants have the label {label!r}; give each its own")
@@ -163,6 +164,7 @@ def flag_words(name: str, value: object) -> list[str]:
 
 def folder_name(text: str) -> str:
     """A name that any file system takes. If the text had to change, a hash keeps it apart from similar ones."""
+    text = unicodedata.normalize("NFC", text)  # editors differ in how they store an accent
     name = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", text)[:60].strip("_.-")
     return name if name == text else f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"
 

@@ -107,4 +107,4 @@ def submit(jobs: list[Job], out: Path, options: list[str], limit: int | None, dr
             continue
         plans.mkdir(parents=True, exist_ok=True)
         plan.write_text(json.dumps([dataclasses.asdict(job) for job in array], default=str), encoding="utf-8")
-        print(f"submitted {len(array)} runs as job array {slurm(*command).strip().partition(';')[0]}")
+        print(f"{len(array)} submitted as job array {slurm(*command).strip().partition(';')[0]}")

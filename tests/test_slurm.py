@@ -22,6 +22,7 @@ def daemons(tmp_path_factory):
 def cluster(daemons, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
+    (tmp_path / "go").touch()  # after a failure, lets any run that is still waiting end
     for job in set(slurm("squeue", "--noheader", "--format=%F").split()):
         slurm("scancel", job)
     wait_for_empty_queue()

@@ -1,13 +1,15 @@
 """Sweeps on this machine, with a stand-in script that starts quickly."""
 
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import unicodedata
 
 import pytest
-from sweep_helpers import HEAD, SWEEP, VARIANT, configs, wait_until, write_experiment
+from sweep_helpers import HEAD, ROOT, SWEEP, VARIANT, configs, wait_until, write_experiment
 
 from benchmark.sweep import main
 from benchmark.sweep_file import read_experiment
@@ -56,11 +58,13 @@ def test_variants_grids_envs_and_seeds_expand_in_file_order(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding):
-    text = HEAD + '[[variants]]\nlabel = "größer"\n'
+    text = HEAD + '[[variants]]\nlabel = "größer\N{NO-BREAK SPACE}β"\n'
     path = write_experiment(tmp_path, text)
     plain = read_experiment(path, tmp_path)
     path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert read_experiment(path, tmp_path) == plain
+    path.write_bytes(unicodedata.normalize("NFD", text).encode())
+    assert read_experiment(path, tmp_path).jobs[0].folder == plain.jobs[0].folder
 
 
 @pytest.mark.parametrize(
@@ -173,3 +177,13 @@ def test_ctrl_c_checkpoints_every_run_and_the_same_command_goes_on(tmp_path, mon
     assert main([str(path), "--jobs", "1"]) == 0
     assert [file.read_text() for file in runs.rglob("checkpoint.pt")] == ["3", "3", "3"]
     assert "starting at step 1" in (runs / "experiment/a/Count-v0/seed-2.log").read_text()
+
+
+def test_the_manual_s_example_suits_the_real_scripts(tmp_path, capsys):
+    [example] = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(encoding="utf-8"), re.DOTALL)
+    assert sweep(tmp_path, example, "--dry-run") == 0
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
+    assert len(commands) == 2 * 3 + 2 * 2 * 5
+    assert commands[0][1:3] == [str(ROOT / "algos/sac.py"), "--exp-name=SAC"]
+    assert sweep(tmp_path, example.replace("1e-4", "-1")) == 2
+    assert "--learning-rate" in capsys.readouterr().err

@@ -1,0 +1,72 @@
+"""docs/start-a-paper.md, followed to the letter at a tiny budget."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from report_helpers import read_table
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGE = (ROOT / "docs" / "start-a-paper.md").read_text(encoding="utf-8")
+TINY = {
+    "envs": '["Reacher-v5"]',
+    "seeds": "[1]",
+    "total-timesteps": "256\nnum-envs = 4\nnum-minibatches = 2",
+    "eval-every": "128",
+}
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL)
+
+
+def replace_once(text, old, new):
+    assert text.count(old) == 1, f"the tutorial expects {old!r} once"
+    return text.replace(old, new)
+
+
+def apply_edit(script):
+    [new_class], [diff] = blocks("python"), blocks("diff")
+    old_line, new_line = (line[1:] for line in diff.splitlines())
+    text = replace_once(script.read_text(encoding="utf-8"), "class Agent(", new_class + "\n\nclass Agent(")
+    script.write_text(replace_once(text, old_line, new_line), encoding="utf-8")
+
+
+def test_the_tutorial_gives_a_figure_outside_the_checkout(tmp_path):
+    site, paper = tmp_path / "site", tmp_path / "paper"
+    shutil.copytree(ROOT / "algos", site / "plainrl")  # laid out as pyproject.toml installs them
+    shutil.copytree(ROOT / "benchmark", site / "plainrl" / "benchmark")
+    paper.mkdir()
+
+    def run(command):
+        python, *words = shlex.split(command)
+        assert python == "python"
+        subprocess.run([sys.executable, *words], cwd=paper, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+
+    copy, sweep, report = blocks("sh")
+    [experiment] = blocks("toml")
+    for key, value in TINY.items():
+        experiment, count = re.subn(rf"^{key} = .*", f"{key} = {value}", experiment, flags=re.MULTILINE)
+        assert count == 1
+    run(copy)
+    apply_edit(paper / "ppo_beta.py")
+    (paper / "beta.toml").write_text(experiment)
+    run(sweep)
+    run(report)
+
+    rows = read_table(paper / "report/summary.csv")
+    assert [(row["exp_name"], row["steps"], row["notes"]) for row in rows] == [
+        ("Beta", "256", ""),
+        ("Gaussian", "256", ""),
+    ]
+    assert rows[0]["mean"] != rows[1]["mean"]
+    beta = torch.load(paper / "runs/beta/Beta/Reacher-v5/seed-1/checkpoint.pt")["agent"]
+    assert "policy.log_std" not in beta
+    assert beta["actor.4.bias"].count_nonzero() == 4  # both shapes of both actions started at 0, and were trained
+    for name in re.findall(r"`(report/[\w.]+)`", PAGE):
+        assert (paper / name).stat().st_size
