@@ -18,8 +18,8 @@ arXiv 1708.05144.
     precondition            the natural gradient of a layer, section 2.3
     trust_region_step       the step size, section 3.2
 
-Defaults are those of pytorch-a2c-ppo-acktr-gail, with GAE, normalisation and annealing as in a2c.py. Damping is added
-to the product's eigenvalues, not to each factor. The Gaussian's log std needs no estimate: its Fisher information is 2.
+Defaults are those of pytorch-a2c-ppo-acktr-gail, with GAE, normalisation, annealing and no entropy bonus as in a2c.py.
+Damping is added to the product's eigenvalues, not to each factor. The Gaussian's log std has Fisher information 2.
 """
 
 import collections
@@ -80,7 +80,7 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
-    ent_coef: NonNegative = 0.01  # weight of the entropy bonus
+    ent_coef: NonNegative = 0.0  # weight of the entropy bonus
     vf_coef: NonNegative = 0.5  # weight of the value loss
     max_kl: NonNegative = 0.0005  # the trust region: how far one step may move the policy and the values
     damping: Annotated[float, 1e-8, math.inf] = 0.01  # added to the Fisher matrix's diagonal
@@ -676,7 +676,10 @@ def save(path: Path, content: dict[str, Any] | bytes) -> None:
         draft.replace(path)
     except (OSError, RuntimeError) as error:
         draft.unlink(missing_ok=True)
-        raise RunError(f"Cannot write {path}: {error.__context__ or error}. The last checkpoint stays.", 1) from error
+        cause: BaseException = error
+        while not isinstance(cause, OSError) and cause.__context__:  # torch.save buries "no space left"
+            cause = cause.__context__
+        raise RunError(f"Cannot write {path}: {cause}. The last checkpoint stays.", 1) from error
 
 
 def load(path: Path) -> dict[str, Any]:
@@ -719,7 +722,8 @@ class Logs:
             os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
         self.csv = run.enter_context((run.folder / "metrics.csv").open("a", encoding="utf-8", newline=""))
         self.csv.write("" if self.csv.tell() else "step,seconds,tag,value\n")
-        self.board = run.enter_context(SummaryWriter(str(run.folder), purge_step=run.step + 1, max_queue=1000))
+        purge = run.step + 1 if run.step else None  # tells a TensorBoard that is already open
+        self.board = run.enter_context(SummaryWriter(str(run.folder), purge_step=purge, max_queue=1000))
         self.bar = run.enter_context(tqdm(total=run.args.total_timesteps, initial=run.step, unit="step", disable=None))
         self.wandb = None
         if run.options.track:
@@ -877,8 +881,9 @@ class Run(contextlib.ExitStack):
             self.evaluate()
         if self.crossed(1000) or self.finished:
             speed = self.step / (time.monotonic() - self.started)
-            for tag, value in {**{f"losses/{name}": v for name, v in losses.items()}, "charts/SPS": speed}.items():
-                self.log(tag, value)
+            for name in sorted(losses):
+                self.log(f"losses/{name}", losses[name])
+            self.log("charts/SPS", speed)
             self.logs.show(self.step, self.args.total_timesteps, speed)
         if (stop := self.signal) or self.finished or self.crossed(self.options.checkpoint_every):
             self.checkpoint()

@@ -1,0 +1,192 @@
+"""A run that was stopped, however rudely, goes on as if it had not been."""
+
+import json
+import shlex
+import signal
+import time
+
+import pytest
+import torch
+from harness import assert_same_learning, checkpoint, metrics, plain, snapshot, to_argv
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+only = pytest.mark.only
+
+
+def everything_on(script):
+    """The flags that add state to a run."""
+    flags = script.known(norm_obs=True, noise="ou", n_step=3, double=True, inversion_frequency=4)
+    return flags | script.probe(ending="either") | {"eval_every": 30, "checkpoint_every": 32, "total_timesteps": 128}
+
+
+def assert_same_run(one, other):
+    assert_same_learning(one, other)
+    assert metrics(one) == metrics(other)
+    assert plain(checkpoint(one, "best.pt")) == plain(checkpoint(other, "best.pt"))
+    board = EventAccumulator(str(other), purge_orphaned_data=False).Reload()  # so that stale points would show
+    for tag in ("charts/episodic_return", "eval/return"):  # sorted: files begun in one second come in any order
+        assert sorted(point.step for point in board.Scalars(tag)) == [step for step, _ in metrics(one, tag)]
+    seconds = [float(line.split(",")[1]) for line in (other / "metrics.csv").read_text().splitlines()[1:]]
+    assert seconds == sorted(seconds)
+
+
+@pytest.fixture
+def undisturbed(script, tmp_path):
+    script.train(tmp_path / "whole", **everything_on(script))
+    return tmp_path / "whole"
+
+
+def start(script, tmp_path, flags=None, **how):
+    flags = script.flags(run_dir=tmp_path / "my run", **everything_on(script) | (flags or {}))
+    return script.start(tmp_path, to_argv(flags), **how)
+
+
+def test_a_run_stopped_again_and_again_ends_the_same(script, tmp_path, undisturbed, capsys):
+    for step in (1, 14, 50, 100):  # in warm-up, as episodes end, and after the replay has wrapped around
+        script.train(tmp_path / "cut", stop_at=step, **everything_on(script))
+    script.resume(tmp_path / "cut")
+    assert_same_run(undisturbed, tmp_path / "cut")
+    assert "Warning" not in capsys.readouterr().err
+
+
+def real_env(script):
+    if script.has("make_atari_env"):  # with sticky actions, and stopped in its second game
+        return {"env_id": "ALE/Breakout-v5", "env_kwargs": {"max_episode_steps": 140}, "num_envs": 1}
+    if script.pixels:
+        return {"env_id": "Pendulum-v1", "num_envs": 1}
+    return {"env_id": "Hopper-v4" if "box" in script.actions else "Acrobot-v1"}
+
+
+def test_a_real_simulator_resumes_exactly(script, tmp_path, capsys):
+    flags = real_env(script)
+    if "num_envs" in flags:
+        flags |= script.known(num_minibatches=1) | {"total_timesteps": 64}
+    flags.setdefault("env_kwargs", {"max_episode_steps": 25})
+    script.train(tmp_path / "whole", **flags)
+    script.train(tmp_path / "cut", stop_at=40, **flags)
+    assert checkpoint(tmp_path / "cut")["step"] < checkpoint(tmp_path / "whole")["step"]
+    script.resume(tmp_path / "cut")
+    assert_same_run(tmp_path / "whole", tmp_path / "cut")
+    assert "Warning: an episode" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "workers"), [("SIGTERM", False), ("SIGINT", True)])
+def test_a_signal_to_the_process_group_saves_and_prints_how_to_continue(script, tmp_path, undisturbed, name, workers):
+    stopped = start(script, tmp_path, {"async_envs": workers}, environ={"PROBE_SIGNAL": f"{name} 20"}).wait()
+    assert stopped.status == 128 + signal.Signals[name] and "Traceback" not in stopped.output, stopped.output
+    assert 40 <= checkpoint(tmp_path / "my run")["step"] <= 48
+    _, path, *argv = shlex.split(stopped.output.splitlines()[-1])
+    assert path == str(script.path) and script.start(tmp_path, argv).wait().status == 0
+    assert_same_run(undisturbed, tmp_path / "my run")
+
+
+SPOILED_SAVE = """
+import os, signal, torch
+save = torch.save
+def spoiled(state, file):
+    if "rng" in state and state["step"] >= 64:
+        file.write(b"half a checkpoint")
+        file.flush()
+        {}
+    save(state, file)
+torch.save = spoiled
+"""
+
+
+def test_a_kill_in_the_middle_of_a_save_loses_only_the_last_interval(script, tmp_path, undisturbed):
+    killed = start(script, tmp_path, prelude=SPOILED_SAVE.format("os.kill(os.getpid(), signal.SIGKILL)")).wait()
+    assert killed.status == -signal.SIGKILL
+    assert 32 <= checkpoint(tmp_path / "my run")["step"] < metrics(tmp_path / "my run")[-1][0]
+    script.resume(tmp_path / "my run")  # and no lock is in the way
+    assert_same_run(undisturbed, tmp_path / "my run")
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(script, tmp_path, undisturbed):
+    fill_the_disk = 'os.dup2(os.open("/dev/full", os.O_WRONLY), file.fileno())'
+    failed = start(script, tmp_path, prelude=SPOILED_SAVE.format(fill_the_disk)).wait()
+    assert failed.status == 1 and "No space left" in failed.output and "Traceback" not in failed.output, failed.output
+    assert 32 <= checkpoint(tmp_path / "my run")["step"] < 64 and not list((tmp_path / "my run").glob(".*.tmp"))
+    script.resume(tmp_path / "my run")
+    assert_same_run(undisturbed, tmp_path / "my run")
+
+
+def test_a_live_folder_is_refused(script, tmp_path):
+    live = start(script, tmp_path, {"total_timesteps": 10**7, "eval_every": 0, "checkpoint_every": 0})
+    try:
+        while not (tmp_path / "my run" / "metrics.csv").exists():
+            assert live.process.is_alive(), live.wait().output
+            time.sleep(0.02)
+        with pytest.raises(script.module.RunError, match="in use by another process"):
+            script.resume(tmp_path / "my run")
+    finally:
+        live.process.terminate()
+    assert live.wait().status == 128 + signal.SIGTERM
+
+
+def test_runs_started_in_the_same_second_get_their_own_folders(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(time, "strftime", lambda *_: "now")
+    for _ in range(2):
+        script.module.train(*script.parse(total_timesteps=8, exp_name="a/b c"))
+    folders = list((tmp_path / "runs").iterdir())
+    assert len(folders) == 2 and all(folder.name.startswith("envs_Probe-v0__a_b_c__1__") for folder in folders)
+
+
+def test_a_finished_run_says_so_and_can_be_extended(script, tmp_path, capsys):
+    constant = script.known(anneal_lr=False, exploration_fraction=0, prioritized_replay_beta=1, buffer_size=1000)
+    script.train(tmp_path / "whole", **constant)
+    script.train(tmp_path / "cut", total_timesteps=48, **constant)
+    before, _ = snapshot(tmp_path / "cut"), capsys.readouterr()
+    agent = script.resume(tmp_path / "cut")
+    assert "already finished" in capsys.readouterr().out and snapshot(tmp_path / "cut") == before
+    assert plain(agent.state_dict()) == plain(checkpoint(tmp_path / "cut")["agent"])
+    script.resume(tmp_path / "cut", total_timesteps=96, eval_episodes=2)
+    assert plain(checkpoint(tmp_path / "cut")["agent"]) == plain(checkpoint(tmp_path / "whole")["agent"])
+    config = json.loads((tmp_path / "cut" / "config.json").read_text())
+    assert (config["args"]["total_timesteps"], config["options"]["eval_episodes"]) == (96, 2)
+
+
+def test_stop_return_ends_a_run_until_it_is_raised(script, tmp_path):
+    script.train(tmp_path, **script.probe(pays=1), eval_every=16, stop_return=7)
+    step = checkpoint(tmp_path)["step"]
+    script.resume(tmp_path)
+    assert checkpoint(tmp_path)["step"] == step < 32
+    script.resume(tmp_path, stop_return=8)
+    assert checkpoint(tmp_path)["step"] >= 96
+
+
+def test_an_env_that_does_not_restore_gets_fresh_episodes(script, tmp_path, capsys):
+    script.train(tmp_path, stop_at=20, **script.probe(shows="history"))
+    script.resume(tmp_path)
+    assert "A fresh one starts" in capsys.readouterr().err and checkpoint(tmp_path)["step"] >= 96
+
+
+def test_an_edited_script_gets_a_warning_and_the_original_stays(script, tmp_path, capsys):
+    script.train(tmp_path, stop_at=20)
+    (tmp_path / "script.py").write_text(script.source + "# as it was\n")
+    script.resume(tmp_path)
+    assert "this script differs" in capsys.readouterr().err
+    assert (tmp_path / "script.py").read_text().endswith("# as it was\n")
+
+
+def test_a_network_added_to_the_agent_is_checkpointed(script, tmp_path, monkeypatch):
+    build = script.module.Agent.__init__
+
+    def with_extra(agent, *args):
+        build(agent, *args)
+        agent.extra = torch.nn.Parameter(torch.ones(2), requires_grad=not script.has("KFAC"))
+
+    monkeypatch.setattr(script.module.Agent, "__init__", with_extra)
+    script.train(tmp_path)
+    assert checkpoint(tmp_path)["agent"]["extra"].tolist() == [1, 1]
+
+
+@only("pretrain")
+def test_pretraining_resumes_exactly(script, tmp_path):
+    flags = {"pretrain_updates": 30, "target_network_frequency": 2}
+    script.train(tmp_path / "whole", **flags)
+    for _ in range(3):
+        script.train(tmp_path / "cut", stop_at=0, **flags)
+    assert (checkpoint(tmp_path / "cut")["step"], checkpoint(tmp_path / "cut")["replay"]["pretrained"]) == (0, 3)
+    script.resume(tmp_path / "cut")
+    assert_same_run(tmp_path / "whole", tmp_path / "cut")
