@@ -160,9 +160,10 @@ class Agent(nn.Module):
         cnn = NatureCNN(env.observation_space.shape, args.conv_channels)
         self.torso = nn.Sequential(cnn, nn.Linear(cnn.size, args.hidden_size), nn.ReLU(inplace=True))
         self.actor, self.critic = nn.Linear(args.hidden_size, self.policy.size), nn.Linear(args.hidden_size, 1)
+        gains: dict[nn.Module, float] = {self.actor: 0.01, self.critic: 1.0}  # so no action starts as favourite
         for layer in self.modules():
-            if isinstance(layer, nn.Conv2d | nn.Linear):  # a small actor, so no action starts as favourite
-                nn.init.orthogonal_(layer.weight, {self.actor: 0.01, self.critic: 1.0}.get(layer, math.sqrt(2)))
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.orthogonal_(layer.weight, gains.get(layer, math.sqrt(2)))
                 nn.init.zeros_(layer.get_parameter("bias"))
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
@@ -254,7 +255,7 @@ def collect(agent: Agent, envs: "Envs", args: Args) -> Rollout:
         action = agent.policy.sample(output).cpu().numpy()
         next_obs, reward, terminated, truncated = envs.step(agent.policy.to_env(action))
         reward = np.sign(reward) if args.clip_reward else reward
-        terminated = terminated | (args.episodic_life & envs.info["life_lost"])
+        terminated = terminated | [args.episodic_life and info["life_lost"] for info in envs.infos]
         last_value = agent.value(to_torch(next_obs, agent)) if truncated.any() else value  # used only where truncated
         steps.append(
             (obs, action, reward, terminated, truncated, *(x.cpu().numpy() for x in (output, value, last_value)))
@@ -305,10 +306,11 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
 class Minimizer:
     """Takes gradient steps: `minimize(loss_fn, *inputs)` returns the figures that `loss_fn` gives beside its loss."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, run: "Run", max_grad_norm: float = 0.0) -> None:
+    def __init__(self, optimizer: Any, run: "Run", max_grad_norm: float = 0.0, compilable: bool = True) -> None:
         self.optimizer, self.max_grad_norm = optimizer, max_grad_norm
         self.params = [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
-        self.differentiate = run.compile(self.gradients)  # loss and gradient together are what pays to compile
+        # With --compile, the loss and its gradient become one graph. Compiling more, or less, gains little.
+        self.differentiate = run.compile(self.gradients) if compilable else self.gradients
 
     def gradients(self, loss_fn: Callable, *inputs: Any) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
         loss, figures = loss_fn(*inputs)
@@ -368,32 +370,36 @@ class Recorder(gym.Wrapper):
     def begin(self, seed: int) -> np.ndarray:
         return self.env.reset(seed=seed)[0]
 
-    def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    def restart(self) -> np.ndarray:
         self.actions: list[Any] = []
         self.episode, self.length, self.total = self.episode + 1, 0, 0.0
         self.obs = self.begin(stream_seed(self.run_seed, "train", self.index, self.episode))
-        return self.obs, {}
+        return self.obs
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def advance(self, actions: Any) -> tuple:
+        """Returns the obs to act on next, then what `step` returns. An episode that ends is restarted at once."""
         if self.length < 30_000:  # an endless episode must not fill the memory
-            self.actions.append(action.tolist())
-        self.obs, reward, terminated, truncated, self.info = self.env.step(action)
-        self.length, self.total = self.length + 1, self.total + float(reward)
-        info = {"return": self.total, "length": self.length} if terminated or truncated else {}
-        return self.obs, float(reward), terminated, truncated, info
+            self.actions.append(actions[self.index].tolist())
+        self.obs, reward, terminated, truncated, info = self.step(actions[self.index])
+        next_obs, self.length, self.total = self.obs, self.length + 1, self.total + float(reward)
+        if terminated or truncated:  # copied, since the env may reuse its array
+            next_obs, info = np.copy(next_obs), info | {"episodic_return": self.total, "episodic_length": self.length}
+            self.restart()
+        return self.obs, next_obs, float(reward), bool(terminated), bool(truncated), info
 
     def record(self) -> dict[str, Any]:
-        outcome = [self.length, self.total, zlib.crc32(np.asarray(self.obs).tobytes())]
-        return {"episode": self.episode, "actions": self.actions, "outcome": outcome}
+        outcome = [self.episode, self.length, self.total, zlib.crc32(np.asarray(self.obs).tobytes())]
+        return {"actions": self.actions, "outcome": outcome}
 
     def replay(self, records: list[dict[str, Any]]) -> tuple[np.ndarray, bool, bool]:
         """Returns the observation, whether it is an episode's first, and whether the recorded episode is back."""
         record = records[self.index]
-        self.episode = record["episode"] - 1
-        self.reset()
-        ended = any(any(self.step(action)[2:4]) for action in np.array(record["actions"], self.action_space.dtype))
-        restored = not ended and self.record()["outcome"] == record["outcome"]
-        return self.obs if restored else self.reset()[0], self.length == 0, restored
+        self.episode = record["outcome"][0] - 1
+        self.restart()
+        for action in np.array(record["actions"], self.action_space.dtype):
+            self.advance({self.index: action})
+        restored = self.record()["outcome"] == record["outcome"]
+        return self.obs if restored else self.restart(), self.length == 0, restored
 
     def ignore_signals(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -405,46 +411,50 @@ class Envs:
 
     def __init__(self, run: "Run", recorder: type[Recorder] = Recorder) -> None:
         makers = [functools.partial(recorder, run.args, index) for index in range(run.args.num_envs)]
-        vector: Any = gym.vector.AsyncVectorEnv if run.options.async_envs else gym.vector.SyncVectorEnv
-        # We reset ended envs ourselves: Gymnasium's default would spend a step, which is no transition, on that.
-        self.run, self.vector = run, vector(makers, autoreset_mode=gym.vector.AutoresetMode.DISABLED)
-        run.callback(self.close)
-        if run.options.async_envs:  # workers must outlive a signal, to hand over their episodes
-            self.vector.call("ignore_signals")
-        self.reset(np.ones(len(makers), bool))
+        self.run, self.dtype = run, run.eval_env.observation_space.dtype
+        self.workers = gym.vector.AsyncVectorEnv(makers) if run.options.async_envs else None
+        self.local = [] if self.workers else [run.enter_context(make()) for make in makers]
+        if self.workers:
+            run.callback(self.close_workers, self.workers)
+            self.each("ignore_signals")  # they must outlive a signal, to hand over their episodes
+        self.restart()
 
-    def reset(self, mask: np.ndarray) -> None:
-        self.first, self.obs = mask, self.vector.reset(options={"reset_mask": mask})[0]
-        self.run.require_finite("The env's first observation", self.obs)
+    def each(self, method: str, *inputs: Any) -> Sequence[Any]:
+        """Calls a method of every Recorder. A plain loop, since SyncVectorEnv costs more than a small env's step."""
+        return self.workers.call(method, *inputs) if self.workers else [getattr(e, method)(*inputs) for e in self.local]
+
+    def restart(self) -> None:
+        self.obs, self.first = np.array(self.each("restart"), self.dtype), np.ones(self.run.args.num_envs, bool)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Returns next_obs, reward, terminated, truncated. Where an episode ended, next_obs is its true last one."""
+        self.run.require_finite("The env's observation", self.obs)
         self.run.step += len(action)
         self.run.require_finite("The policy's action", action)
-        next_obs, reward, terminated, truncated, self.info = self.vector.step(action)
-        self.run.require_finite("The env's observation", next_obs)
-        self.run.require_finite("The env's reward", reward)
-        self.obs, self.first = next_obs, terminated | truncated
-        if "return" in self.info:
-            for i in np.flatnonzero(self.first):
-                self.run.log("charts/episodic_return", self.info["return"][i])
-                self.run.log("charts/episodic_length", self.info["length"][i])
-            self.reset(self.first)
-        return next_obs, reward, terminated, truncated
+        obs, next_obs, reward, terminated, truncated, self.infos = zip(*self.each("advance", action), strict=True)
+        step = np.array(next_obs, self.dtype), np.array(reward), np.array(terminated), np.array(truncated)
+        self.run.require_finite("The env's observation", step[0])
+        self.run.require_finite("The env's reward", step[1])
+        self.obs, self.first = np.array(obs, self.dtype), step[2] | step[3]
+        for i in self.first.nonzero()[0]:
+            self.run.log("charts/episodic_return", self.infos[i]["episodic_return"])
+            self.run.log("charts/episodic_length", self.infos[i]["episodic_length"])
+        return step
 
     def state_dict(self) -> dict[str, Any]:
-        return {"records": list(self.vector.call("record"))}
+        return {"records": list(self.each("record"))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.obs, self.first, restored = map(np.stack, zip(*self.vector.call("replay", state["records"]), strict=True))
-        if not restored.all():
+        obs, first, restored = zip(*self.each("replay", state["records"]), strict=True)
+        self.obs, self.first = np.array(obs, self.dtype), np.array(first)
+        if not all(restored):
             warn("an episode in progress was too long to replay, or came out differently. A fresh one starts.")
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError, EOFError):  # a worker has died
-            self.vector.close(timeout=5)
-        for worker in getattr(self.vector, "processes", []):
-            worker.kill()
+    def close_workers(self, workers: gym.vector.AsyncVectorEnv) -> None:
+        with contextlib.suppress(OSError, EOFError):  # one has died
+            workers.close(timeout=5)
+        for process in workers.processes:
+            process.kill()
 
 
 # <<< shared: envs
@@ -516,13 +526,14 @@ class GameRecorder(Recorder):
                 ale.restoreState(ale_py.ALEState(self.saved_emulator))
             self.emulator, self.saved_emulator = ale.cloneState(include_rng=True).serialize(), None
             self.np_random = np.random.default_rng(seed)  # for the no-ops
-        obs, self.info = self.env.reset(seed=None if ale else seed)
+        obs, info = self.env.reset(seed=None if ale else seed)
+        self.lives = info.get("lives", 0)
         return obs
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        lives = self.info.get("lives", 0)
-        obs, reward, terminated, truncated, info = super().step(action)
-        return obs, reward, terminated, truncated, info | {"life_lost": bool(self.info.get("lives", 0) < lives)}
+    def step(self, action: Any) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        life_lost, self.lives = info.get("lives", 0) < self.lives, info.get("lives", 0)
+        return obs, reward, terminated, truncated, info | {"life_lost": life_lost}
 
     def record(self) -> dict[str, Any]:
         return super().record() | {"emulator": self.emulator}
@@ -592,10 +603,15 @@ def stream_seed(*names: int | str) -> int:
     return int.from_bytes(hashlib.sha256(" ".join(map(str, names)).encode()).digest()[:4])
 
 
+@functools.lru_cache(maxsize=2)  # finding it takes as long as running a small layer
+def first_parameter(module: nn.Module) -> Tensor:
+    return next(module.parameters())
+
+
 def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:
-    """The array on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
+    """A copy on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
     dtype = None if array.dtype.kind in "iu" else torch.float32
-    return torch.tensor(array, dtype=dtype, device=next(module.parameters()).device)
+    return torch.from_numpy(array).to(first_parameter(module).device, dtype, copy=True)
 
 
 def evaluate(agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int) -> list[float]:
@@ -680,6 +696,7 @@ class Logs:
 
     def __init__(self, run: "Run", sizes: dict[str, int]) -> None:
         self.folder, self.recent, self.printed = run.folder, collections.deque[float](maxlen=20), time.monotonic()
+        self.rows: list[tuple[int, float, str, float]] = []
         for path in log_files(run.folder):  # forget what was logged after the checkpoint
             os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
         self.csv = run.enter_context((run.folder / "metrics.csv").open("a", encoding="utf-8", newline=""))
@@ -691,20 +708,25 @@ class Logs:
         if run.options.track:
             import wandb
 
-            where = {"project": run.options.wandb_project_name, "entity": run.options.wandb_entity, "dir": run.folder}
-            self.wandb = wandb.init(id=run.id, name=run.folder.name, config=asdict(run.args), resume="allow", **where)
+            where: Any = {"project": run.options.wandb_project_name, "entity": run.options.wandb_entity}
+            where |= {"dir": run.folder, "id": run.id, "name": run.folder.name}
+            self.wandb = wandb.init(config=asdict(run.args), resume="allow", **where)
             run.enter_context(self.wandb).define_metric("*", step_metric="global_step")
+        run.callback(self.write)  # after a crash too, the last rows are worth seeing
 
-    def write(self, step: int, seconds: float, tag: str, value: float) -> None:
-        self.csv.write(f"{step},{seconds:.3f},{tag},{value}\n")
-        self.board.add_scalar(tag, value, step)
-        if self.wandb:
-            self.wandb.log({tag: value, "global_step": step})
-        if tag == "charts/episodic_return":
-            self.recent.append(value)
+    def write(self) -> None:
+        """Rows are written in bursts. One at a time, they would slow an env with short episodes by a tenth."""
+        for step, seconds, tag, value in self.rows:
+            self.csv.write(f"{step},{seconds:.3f},{tag},{value}\n")
+            self.board.add_scalar(tag, value, step)
+            if self.wandb:
+                self.wandb.log({tag: value, "global_step": step})
+        self.recent.extend(value for _, _, tag, value in self.rows if tag == "charts/episodic_return")
+        self.rows.clear()
+        self.csv.flush()
 
     def show(self, step: int, total: int, speed: float) -> None:
-        self.csv.flush()
+        self.write()
         recent = f"return {np.mean(self.recent):.1f}" if self.recent else "no episode yet"
         self.bar.set_postfix_str(recent, refresh=False)
         self.bar.update(min(step, total) - self.bar.n)
@@ -714,8 +736,8 @@ class Logs:
 
     def flush(self) -> dict[str, int]:
         """Returns the files' sizes, which a resumed run cuts them back to."""
+        self.write()
         self.board.flush()
-        self.csv.flush()
         os.fsync(self.csv.fileno())
         return {path.name: path.stat().st_size for path in log_files(self.folder)}
 
@@ -761,7 +783,7 @@ class Run(contextlib.ExitStack):
         self.parts, script, original = parts, Path(__file__).read_bytes(), self.folder / "script.py"
         self.claim_folder()
         resuming = (self.folder / "checkpoint.pt").exists() or log_files(self.folder)
-        saved = self.restore() if resuming else {"seconds": 0.0, "logs": {}}
+        saved: Any = self.restore() if resuming else {"seconds": 0.0, "logs": {}}
         if resuming and original.exists() and original.read_bytes() != script:
             warn(f"this script differs from {original}, which began the run.")
         if threading.current_thread() is threading.main_thread():
@@ -825,10 +847,10 @@ class Run(contextlib.ExitStack):
             save(self.folder / "best.pt", {"agent": agent.state_dict(), "step": self.step, "return": self.last_return})
 
     def log(self, tag: str, value: Any) -> None:
-        self.logs.write(self.step, time.monotonic() - self.started, tag, float(value))
+        self.logs.rows.append((self.step, time.monotonic() - self.started, tag, float(value)))
 
     def require_finite(self, source: str, values: Any) -> None:
-        if not np.isfinite(values).all():
+        if False in np.isfinite(values).tobytes():  # this runs in every step, and .all() is slower on small arrays
             raise RunError(f"{source} is NaN or infinite at step {self.step}. The last checkpoint stays.", 1)
 
     def crossed(self, interval: int) -> bool:
@@ -895,7 +917,8 @@ def parse_flags(argv: list[str]) -> tuple[Args, Options]:
     types, Spec = tyro.constructors.ConstructorRegistry(), tyro.constructors.PrimitiveConstructorSpec
     number = Spec(1, "INT", lambda s: int(s[0]) if s[0].isdigit() else float(s[0]), np.isscalar, lambda n: [str(n)])
     mapping = Spec(1, "JSON", lambda s: parse_json(s[0]), lambda _: True, lambda d: [json.dumps(d)])
-    types.primitive_rule(lambda info: {int: number, dict[str, Any]: mapping}.get(info.type))
+    specs: dict[Any, Any] = {int: number, dict[str, Any]: mapping}  # so that 1e6 is a number of steps
+    types.primitive_rule(lambda info: specs.get(info.type))
 
     def parse(default_args: Args, default_options: Options) -> tuple[Args, Options]:
         def flags(args: Args = default_args, options: Options = default_options) -> tuple[Args, Options]:

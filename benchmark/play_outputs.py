@@ -79,7 +79,8 @@ class Video(gym.Wrapper):
                 import imageio.v2 as imageio
 
                 gif, mp4 = {"duration": 1000 / self.fps, "loop": 0}, {"fps": self.fps, "macro_block_size": 2}
-                self.writer = imageio.get_writer(self.path.resolve(), **(gif if self.gif else mp4))
+                settings: dict[str, Any] = gif if self.gif else mp4
+                self.writer = imageio.get_writer(self.path.resolve(), **settings)
             self.writer.append_data(frame)
         self.steps += 1
 

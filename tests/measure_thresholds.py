@@ -1,6 +1,6 @@
 """Prints the table of docs/testing.md: how each smoke task goes on five seeds, and with a learning rate of 0.
 
-    python tests/measure_thresholds.py [SCRIPT ...]
+python tests/measure_thresholds.py [SCRIPT ...]
 """
 
 import contextlib

@@ -24,7 +24,8 @@ TABLE = {
     "ppo_discrete": Row("discrete multi", CARTPOLE + " --learning-rate 1e-3", 300),
     "ppo_continuous": Row(
         "box",
-        "--env-id Pendulum-v1 --total-timesteps 80000 --gamma 0.9 --learning-rate 3e-3 --num-envs 32 --num-minibatches 4",
+        "--env-id Pendulum-v1 --total-timesteps 80000 --gamma 0.9 --learning-rate 3e-3"
+        " --num-envs 32 --num-minibatches 4",
         -500,
     ),
     "ppo_lstm": Row(
@@ -47,8 +48,9 @@ TABLE = {
     "sac": Row("box", PENDULUM + " --policy-lr 2e-3 --q-lr 2e-3", -500),
     "sac_ae": Row(
         "box",
-        "--env-id envs:Aim-v0 --total-timesteps 2000 --learning-starts 200 --action-repeat 1 --frame-stack 1 --gamma 0.5"
-        " --screen-size 16 --conv-channels 8 --latent-size 16 --hidden-size 64 --batch-size 32 --alpha 0.02",
+        "--env-id envs:Aim-v0 --total-timesteps 2000 --learning-starts 200 --action-repeat 1 --frame-stack 1"
+        " --gamma 0.5 --screen-size 16 --conv-channels 8 --latent-size 16 --hidden-size 64 --batch-size 32"
+        " --alpha 0.02",
         7.5,
         True,
     ),

@@ -164,7 +164,7 @@ def test_compile_computes_the_same_losses_and_resumes_exactly(script, tmp_path):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     script.train(tmp_path / "eager")
     script.train(tmp_path / "compiled", compile=True)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs or "compilable=False" in script.source
     eager, compiled = (
         [row for row in metrics(tmp_path / name) if "losses/" in row[1]] for name in ("eager", "compiled")
     )

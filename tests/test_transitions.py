@@ -118,7 +118,7 @@ def test_steps_are_transitions_summed_over_envs(script, tmp_path, monkeypatch, n
     monkeypatch.setattr(script.module, "update", lambda *_: {})
     flags = script.known(num_steps=10, num_minibatches=1) | script.probe(shows="steps", lengths=[10])
     run = script.train(tmp_path, total_timesteps=1200, num_envs=num_envs, **flags)
-    assert sum(len(env.unwrapped.actions) for env in run.parts["envs"].vector.envs) == run.step == 1200
+    assert sum(len(env.unwrapped.actions) for env in run.parts["envs"].local) == run.step == 1200
 
 
 @only("sync_target")
@@ -166,7 +166,7 @@ def test_each_dimension_keeps_its_own_bounds(script, tmp_path):
         total_timesteps=400,
         **flags | script.known(num_minibatches=1),
     )
-    shares = (np.array(run.parts["envs"].vector.envs[0].unwrapped.actions) - [-1, 0, 10]) / [2, 0.5, 10]
+    shares = (np.array(run.parts["envs"].local[0].unwrapped.actions) - [-1, 0, 10]) / [2, 0.5, 10]
     for phase in (shares[:200], shares[200:])[: 1 if script.name == "sac_ae" else 2]:  # whose first policy is narrow
         assert (phase.min(0) < 0.35).all() and (phase.max(0) > 0.65).all()
     if script.has("ReplayBuffer"):  # the critics, and so the targets, see each range as [-1, 1]
@@ -177,7 +177,7 @@ def test_neighbouring_seeds_and_evaluation_share_no_episode(script, tmp_path):
     streams = []
     for seed in (0, 1):
         run = script.train(tmp_path / str(seed), seed=seed, num_envs=4)
-        streams += [env.unwrapped.seeds for env in [*run.parts["envs"].vector.envs, run.eval_env]]
+        streams += [env.unwrapped.seeds for env in [*run.parts["envs"].local, run.eval_env]]
     seeds = [seed for stream in streams for seed in stream if seed is not None]
     assert len(streams) == 10 and all(streams) and len(set(seeds)) == len(seeds)
     assert plain(checkpoint(tmp_path / "0")["agent"]) != plain(checkpoint(tmp_path / "1")["agent"])
@@ -230,9 +230,9 @@ def test_an_endless_episode_does_not_fill_the_memory(script):
     recorder = script.module.Recorder(
         script.parse(**script.probe(ending="never", shows="nothing", action="discrete"))[0], 0
     )
-    recorder.reset()
+    recorder.restart()
     for _ in range(30_100):
-        recorder.step(np.int64(0))
+        recorder.advance(np.zeros(1, int))
     assert len(recorder.actions) == 30_000
     assert recorder.replay([recorder.record()])[1:] == (True, False)  # a fresh episode, and not the recorded one
 

@@ -1,0 +1,166 @@
+"""One contestant of the speed benchmark, in a process of its own. It trains on and on, but only when it is its turn.
+
+Each line on standard input gives it a turn of that many seconds, and it answers with a line of JSON.
+"""
+
+import json
+import os
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .scripts import load_script
+from .speed_jobs import JOBS, Job
+
+ALGOS = Path(__file__).resolve().parent.parent
+ALGOS = ALGOS / "algos" if (ALGOS / "algos").is_dir() else ALGOS  # in a checkout, or installed
+
+
+class Turns:
+    def __init__(self, job: Job) -> None:
+        self.job, self.answers = job, os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)  # whatever else is printed must not be taken for an answer
+        self.began, self.began_step, self.seconds = 0.0, -1, 0.0
+
+    def answer(self, **figures: float) -> None:
+        """Reports, and waits for the next turn."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+        print(json.dumps(figures | {"peak_mb": peak}), file=self.answers)
+        line = sys.stdin.readline()
+        if not line:
+            sys.exit(0)
+        self.seconds, self.began = float(line), time.perf_counter()
+
+    def tick(self, step: int, settle: Callable[[], Any] = lambda: None) -> None:
+        """Call between iterations."""
+        if self.began_step < 0:
+            if step >= self.job.warm_up:
+                settle()
+                self.began_step = step
+                self.answer()
+        elif time.perf_counter() - self.began >= self.seconds and (step - self.began_step) % self.job.period == 0:
+            settle()
+            steps, self.began_step = step - self.began_step, step
+            self.answer(speed=steps / (time.perf_counter() - self.began))
+
+
+def train_ours(script: Any, job: Job, flags: list[str], after_iteration: Callable[[int], None]) -> None:
+    end_iteration = script.Run.end_iteration
+
+    def hooked(run: Any, losses: dict) -> None:
+        end_iteration(run, losses)
+        after_iteration(run.step)
+
+    script.Run.end_iteration = hooked
+    with tempfile.TemporaryDirectory() as folder:
+        common = f"--env-id {job.env_id} --num-envs {job.num_envs} --device cpu --eval-every 0 --checkpoint-every 0"
+        argv = [*common.split(), "--total-timesteps=1e7", "--run-dir", folder, *job.flags.split(), *flags]
+        script.train(*script.parse_flags(argv))
+
+
+def build_peer(library: str, job: Job, seed: int = 1) -> Any:
+    import ale_py  # noqa: F401  (registers the Atari envs)
+    import torch
+    from stable_baselines3.common import env_util, vec_env
+
+    torch.set_num_threads(1)
+    if "NoFrameskip" in job.env_id:
+        env: Any = vec_env.VecFrameStack(env_util.make_atari_env(job.env_id, job.num_envs), 4)
+    else:
+        env = env_util.make_vec_env(job.env_id, job.num_envs)
+    policy = "CnnPolicy" if "NoFrameskip" in job.env_id else "MlpLstmPolicy" if "Recurrent" in job.peer else "MlpPolicy"
+    package = "sbx" if library == "sbx" else "sb3_contrib" if "Recurrent" in job.peer else "stable_baselines3"
+    return getattr(__import__(package), job.peer)(policy, env, seed=seed, device="cpu", **job.settings)
+
+
+def train_peer(model: Any, before_iteration: Callable[[int], None]) -> None:
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    class Callback(BaseCallback):
+        def _on_rollout_start(self) -> None:
+            before_iteration(model.num_timesteps)
+
+        def _on_step(self) -> bool:
+            return True
+
+    model.learn(10_000_000, Callback())
+
+
+def count_flops(script: Any, job: Job) -> float:
+    """Floating-point operations per step in the matrix products and convolutions of `update`."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    update, flops, marks = script.update, [0], []
+
+    def counted(*inputs: Any) -> Any:
+        with FlopCounterMode(display=False) as counter:
+            losses = update(*inputs)
+        flops[0] += counter.get_total_flops()
+        return losses
+
+    def stop_after_a_period(step: int) -> None:
+        if step >= job.warm_up or job.warm_up == job.period:
+            marks.append((step, flops[0]))
+            if step - marks[0][0] >= job.period:
+                raise StopIteration
+
+    script.update = counted
+    if job.warm_up == job.period:
+        marks.append((0, 0))
+    try:
+        train_ours(script, job, [], stop_after_a_period)
+    except StopIteration:
+        return (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
+    raise RuntimeError("The run ended before it was measured.")
+
+
+def seconds_per_call(function: Callable[[], Any], seconds: float) -> float:
+    began, calls = time.perf_counter(), 0
+    while time.perf_counter() - began < seconds:
+        function()
+        calls += 1
+    return (time.perf_counter() - began) / calls
+
+
+def ceiling(script: Any, job: Job, turns: Turns) -> None:
+    """The speed if nothing cost time but the bare env, and the update's products at the rate of a large one."""
+    flops, env = count_flops(script, job), script.make_env(script.Args(env_id=job.env_id))
+    matrix, actions = script.torch.randn(256, 256), [env.action_space.sample() for _ in range(1000)]
+
+    def step() -> None:
+        actions.append(actions.pop(0))
+        if any(env.step(actions[0])[2:4]):
+            env.reset()
+
+    env.reset(seed=0)
+    turns.answer()
+    while True:
+        rate = 2 * 256**3 / seconds_per_call(lambda: matrix @ matrix, turns.seconds / 8)
+        turns.answer(speed=1 / (seconds_per_call(step, turns.seconds / 8) + flops / rate), gflops=rate / 1e9)
+
+
+def main(name: str, contestant: str, *flags: str) -> None:
+    job = JOBS[name]
+    turns = Turns(job)
+    if contestant == "sb3":
+        train_peer(build_peer(contestant, job), turns.tick)
+    elif contestant == "sbx":
+        import jax
+
+        train_peer(
+            build_peer(contestant, job), lambda s: turns.tick(s, lambda: jax.block_until_ready(jax.live_arrays()))
+        )
+    elif contestant == "ceiling":
+        ceiling(load_script(ALGOS / f"{name}.py"), job, turns)
+    else:
+        train_ours(
+            load_script(ALGOS / f"{name}.py"), job, ["--compile"] * (contestant == "compiled") + [*flags], turns.tick
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,65 @@
+"""The jobs of the speed benchmark: for each, our flags and the peers' settings that do the same work."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    env_id: str
+    flags: str  # ours
+    warm_up: int  # steps before timing starts: past the first updates of every kind
+    period: int  # a trial is a multiple of this many steps, so that it holds whole cycles of updates
+    num_envs: int = 1
+    peer: str = ""  # the class's name in stable-baselines3 or sb3-contrib
+    settings: dict[str, Any] = field(default_factory=dict)  # its keywords
+    sbx: bool = False  # whether SBX runs it too
+
+
+def replay_job(peer: str, **settings: Any) -> Job:
+    settings |= {"learning_starts": 300, "batch_size": 256, "policy_kwargs": {"net_arch": [256, 256]}}
+    return Job("Hopper-v4", "--learning-starts 300", 320, 2, peer=peer, settings=settings, sbx=True)
+
+
+GREEDY = {"exploration_fraction": 1e-9, "exploration_final_eps": 0.05, "learning_starts": 200, "buffer_size": 10_000}
+GREEDY_FLAGS = "--exploration-fraction 0 --end-e 0.05 --learning-starts 200 --buffer-size 10000"
+SMALL_PPO = {"n_steps": 128, "n_epochs": 4, "ent_coef": 0.01}
+LSTM = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False}
+RAW = "--no-norm-obs --no-norm-reward"  # the peers do not normalise unless asked
+PONG = "PongNoFrameskip-v4"
+
+JOBS = {
+    "sac": replay_job("SAC"),
+    "ddpg": replay_job("DDPG"),
+    "td3": replay_job("TD3"),
+    "ppo_continuous": Job("Hopper-v4", f"{RAW} --num-steps 2048 --no-recompute-adv", 2048, 2048, peer="PPO", sbx=True),
+    "ppo_discrete": Job("CartPole-v1", RAW, 2048, 512, 4, "PPO", SMALL_PPO | {"batch_size": 128}),
+    "ppo_lstm": Job(
+        "CartPole-v1", RAW, 1024, 1024, 8, "RecurrentPPO", SMALL_PPO | {"batch_size": 256, "policy_kwargs": LSTM}
+    ),
+    "a2c": Job("CartPole-v1", RAW, 8000, 80, 16, "A2C"),
+    "dqn": Job(
+        "CartPole-v1",
+        GREEDY_FLAGS,
+        1000,
+        10,
+        peer="DQN",
+        settings=GREEDY
+        | {"batch_size": 128, "train_freq": 10, "target_update_interval": 500, "learning_rate": 2.5e-4}
+        | {"policy_kwargs": {"net_arch": [128, 128]}},
+    ),
+    "dqn_atari": Job(PONG, GREEDY_FLAGS, 220, 4, peer="DQN", settings=GREEDY | {"target_update_interval": 1000}),
+    "ppo_atari": Job(
+        PONG,
+        "--num-steps 32 --num-minibatches 1",
+        256,
+        256,
+        8,
+        "PPO",
+        SMALL_PPO | {"n_steps": 32, "batch_size": 256},
+    ),
+    "reinforce": Job("CartPole-v1", "", 1000, 1),
+    "acktr": Job("HalfCheetah-v4", "", 1280, 640, 32),
+    "rainbow_atari": Job(PONG, GREEDY_FLAGS, 220, 4),
+    "sac_ae": Job("Pendulum-v1", "--learning-starts 20 --buffer-size 10000", 22, 2),
+}

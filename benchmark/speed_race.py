@@ -1,0 +1,50 @@
+"""How long Stable-Baselines3, with its defaults, takes to reach an evaluation return. One thread.
+
+It is evaluated like our scripts under --stop-return: no exploration noise, and the clock includes evaluations.
+"""
+
+import sys
+import time
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "benchmark"
+
+from .speed_contestants import build_peer, train_peer
+from .speed_jobs import Job
+
+
+def main(
+    env_id: str,
+    goal: float,
+    cap_seconds: float,
+    algorithm: Literal["PPO", "SAC"] = "PPO",
+    seed: int = 1,
+    eval_every: int = 20_000,
+    eval_episodes: int = 3,
+) -> None:
+    from stable_baselines3.common import env_util, evaluation
+
+    model = build_peer("sb3", Job(env_id, "", 0, 1, peer=algorithm), seed)
+    env, began = env_util.make_vec_env(env_id, seed=seed + 1000), time.monotonic()
+    returns: list[float] = []
+
+    def evaluate_when_due(step: int) -> None:
+        capped = time.monotonic() - began >= cap_seconds
+        if capped or step // eval_every > len(returns):
+            returns.append(float(evaluation.evaluate_policy(model, env, eval_episodes)[0]))  # type: ignore[arg-type]
+            if capped or returns[-1] >= goal:
+                outcome = f"{'reached' if returns[-1] >= goal else 'did not reach'} {goal:g}"
+                when = f"{time.monotonic() - began:.0f} s and {step:,} steps"
+                print(f"SB3 {algorithm}, {env_id}, seed {seed}: {outcome} in {when}; best return {max(returns):.0f}")
+                sys.exit(0)
+
+    train_peer(model, evaluate_when_due)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

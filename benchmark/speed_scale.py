@@ -1,0 +1,122 @@
+"""How speed and memory change with the number of envs, threads, the length of a run and the size of the replay.
+
+Linux only; use a quiet machine. `checkpoint` needs 8 GB of memory and as much disk.
+"""
+
+import contextlib
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import psutil
+import tyro
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "benchmark"
+
+from .scripts import load_script
+from .speed import Contestant, spread, take_turns
+from .speed_contestants import ALGOS, seconds_per_call
+
+
+def envs() -> None:
+    """PPO on Hopper with rollouts of 2,048 steps, on two cores."""
+    for count in (1, 8, 64):
+        flags = [f"--num-envs={count}", f"--num-steps={2048 // count}"]
+        pair = [Contestant("ppo_continuous", "ours", flags + extra, cores=2) for extra in ([], ["--async-envs"])]
+        take_turns(pair, 3, 0.5)
+        print(f"{count} envs: in process {spread(pair[0].speeds)}, in workers {spread(pair[1].speeds)}", flush=True)
+        for contestant in pair:
+            contestant.close()
+
+
+def threads() -> None:
+    """One run alone on two cores, and two side by side, with 1 and 2 threads each."""
+    for script in ("ppo_discrete", "sac", "dqn_atari"):
+        for count in (1, 2):
+            pair = [Contestant(script, "ours", [f"--threads={count}"], cores=2) for _ in range(2)]
+            take_turns(pair[:1], 3, 0.5)
+            for _ in range(3):
+                for action in (lambda run: run.begin_turn(0.5), Contestant.end_turn):
+                    list(map(action, pair))
+            alone, together = spread(pair[0].speeds[:3]), spread(pair[0].speeds[3:] + pair[1].speeds)
+            print(f"{script}, {count} threads: alone {alone}, each of two {together}", flush=True)
+            for contestant in pair:
+                contestant.close()
+
+
+def length() -> None:
+    """The last tenth of a run, taking turns with the first tenth of a fresh one."""
+    for script in ("ppo_discrete", "dqn"):
+        old, young = Contestant(script, "ours"), Contestant(script, "ours")
+        take_turns([old], 1, 27)
+        take_turns([old, young], 5, 0.6)
+        for name, run, speeds in ("first", young, young.speeds), ("last", old, old.speeds[1:]):
+            print(f"{script}, {name} tenth: {spread(speeds)} steps/s, peak {run.latest['peak_mb']:.0f} MB", flush=True)
+            run.close()
+
+
+def watch(function: Callable[[], Any]) -> str:
+    """A call's time, and how far it raised the process's own memory (the system's file cache is not counted)."""
+
+    def private() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    thread, samples, began = threading.Thread(target=function), [private()], time.perf_counter()
+    thread.start()
+    while thread.is_alive():
+        thread.join(0.05)
+        samples.append(private())
+    return f"{time.perf_counter() - began:.1f} s, memory +{(max(samples) - samples[0]) / 1e9:.2f} GB"
+
+
+def checkpoint() -> None:
+    """Saving and loading a full replay of 1M Atari transitions, with a game's end in every 200."""
+    script = load_script(ALGOS / "dqn_atari.py")
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(script.make_env(script.Args())) as env:
+        replay, path = script.FrameReplay(env, 1_000_000, 1), Path(folder, "checkpoint.pt")
+
+        def fill() -> None:
+            replay.count, replay.frames[:] = 1_000_000, np.random.default_rng(0).integers(256, size=84 * 84, dtype="u1")
+            replay.last_frames = {slot: replay.frames[0, 0].copy() for slot in range(0, 1_000_000, 200)}
+
+        print("fill:", watch(fill), flush=True)
+        print(
+            "save:", watch(lambda: script.save(path, replay.state_dict())), f"file {path.stat().st_size / 1e9:.2f} GB"
+        )
+        replay = script.FrameReplay(env, 1_000_000, 1)
+        print("load:", watch(lambda: replay.load_state_dict(script.load(path))), flush=True)
+
+
+def priorities() -> None:
+    """Sampling a batch of 32 by priority, and setting its new priorities."""
+    script, rng = load_script(ALGOS / "rainbow_atari.py"), np.random.default_rng(0)
+    for size in (100_000, 1_000_000):
+        tree = script.Priorities(size)
+        tree.set(np.arange(size), rng.random(size))
+
+        def batch(tree: Any = tree) -> None:
+            tree.set(tree.sample(32, 0.4, rng)[0], rng.random(32))
+
+        print(f"{size:,} slots: {1e6 * statistics.median(seconds_per_call(batch, 0.2) for _ in range(5)):.0f} us")
+
+
+Part = Literal["envs", "threads", "length", "checkpoint", "priorities"]
+
+
+def main(parts: tuple[Part, ...] = ("envs", "threads", "length", "checkpoint", "priorities"), /) -> None:
+    for part in parts:
+        print(f"\n{part}: {globals()[part].__doc__}", flush=True)
+        globals()[part]()
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
