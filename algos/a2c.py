@@ -132,13 +132,13 @@ class Categorical(nn.Module):
         self.size = sum(self.choices)  # how many outputs the actor needs
 
     def mode(self, logits: Tensor) -> Tensor:
-        return torch.stack([part.argmax(-1) for part in logits.split(self.choices, -1)], -1)
+        return torch.stack([part.argmax(-1) for part in logits.split_with_sizes(self.choices, -1)], -1)
 
     def sample(self, logits: Tensor) -> Tensor:
         return self.mode(logits - torch.empty_like(logits).exponential_().log())  # the Gumbel-max trick
 
     def log_probs(self, logits: Tensor) -> list[Tensor]:
-        return [part.log_softmax(-1) for part in logits.split(self.choices, -1)]
+        return [part.log_softmax(-1) for part in logits.split_with_sizes(self.choices, -1)]
 
     def log_prob(self, logits: Tensor, action: Tensor) -> Tensor:
         chosen = [part.gather(-1, action[..., i, None]) for i, part in enumerate(self.log_probs(logits))]
@@ -824,9 +824,10 @@ class Run(contextlib.ExitStack):
         return interval > 0 and self.step // interval > self.previous // interval
 
     def end_iteration(self, losses: dict[str, Any]) -> None:
-        for name, value in losses.items():
-            if not math.isfinite(value):
-                self.require_finite(f"losses/{name}", float(value))
+        for name in losses:
+            losses[name] = float(losses[name])  # in place, since a loop may pass the same losses for many steps
+            if not math.isfinite(losses[name]):
+                self.require_finite(f"losses/{name}", losses[name])
         if self.crossed(self.options.eval_every) or self.finished:
             self.evaluate()
         if self.crossed(1000) or self.finished:

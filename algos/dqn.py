@@ -100,9 +100,9 @@ class Agent(nn.Module):
         self.q = mlp(gym.spaces.flatdim(env.observation_space), args.hidden_size, self.num_actions)
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
 
-    @torch.inference_mode()
     def values(self, obs: np.ndarray) -> np.ndarray:
-        return self.q(to_torch(obs, self)).cpu().numpy()
+        with torch.inference_mode():
+            return self.q(to_torch(obs, self)).cpu().numpy()
 
     def act(self, obs: np.ndarray) -> int:
         """The env's action for the env's observation, without exploration."""
@@ -758,9 +758,10 @@ class Run(contextlib.ExitStack):
         return interval > 0 and self.step // interval > self.previous // interval
 
     def end_iteration(self, losses: dict[str, Any]) -> None:
-        for name, value in losses.items():
-            if not math.isfinite(value):
-                self.require_finite(f"losses/{name}", float(value))
+        for name in losses:
+            losses[name] = float(losses[name])  # in place, since a loop may pass the same losses for many steps
+            if not math.isfinite(losses[name]):
+                self.require_finite(f"losses/{name}", losses[name])
         if self.crossed(self.options.eval_every) or self.finished:
             self.evaluate()
         if self.crossed(1000) or self.finished:

@@ -297,7 +297,7 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
         optimizers, envs = make_optimizers(agent, run), Envs(run)
         run.begin(agent=agent, buffer=buffer, envs=envs, **optimizers)
 
-        losses: dict[str, Tensor] = {}
+        losses: dict[str, Any] = {}
         while not run.finished:
             obs, first = envs.obs, envs.first
             if run.step < args.learning_starts:
@@ -966,9 +966,10 @@ class Run(contextlib.ExitStack):
         return interval > 0 and self.step // interval > self.previous // interval
 
     def end_iteration(self, losses: dict[str, Any]) -> None:
-        for name, value in losses.items():
-            if not math.isfinite(value):
-                self.require_finite(f"losses/{name}", float(value))
+        for name in losses:
+            losses[name] = float(losses[name])  # in place, since a loop may pass the same losses for many steps
+            if not math.isfinite(losses[name]):
+                self.require_finite(f"losses/{name}", losses[name])
         if self.crossed(self.options.eval_every) or self.finished:
             self.evaluate()
         if self.crossed(1000) or self.finished:
