@@ -16,6 +16,7 @@ ACTIONS = {
     "scalar": lambda: spaces.Box(-2, 2, ()),
     "unbounded": lambda: spaces.Box(-np.inf, np.inf, (2,)),
     "discrete": lambda: spaces.Discrete(3),
+    "single": lambda: spaces.Discrete(1),
     "shifted": lambda: spaces.Discrete(3, start=-1),
     "multi": lambda: spaces.MultiDiscrete([2, 3], start=[5, -1]),
 }
@@ -165,6 +166,9 @@ class Lock(gym.Env):
     observation_space, action_space = spaces.Discrete(13), spaces.Discrete(4)
     combination = (2, 0, 3, 1, 1, 3, 0, 2, 2, 1, 0, 3)
 
+    def __init__(self, hints=False):
+        self.hints = hints  # pay for every right turn, so that a teacher can learn the combination
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.dial = 0
@@ -173,7 +177,8 @@ class Lock(gym.Env):
     def step(self, action):
         right = bool(action == self.combination[self.dial])
         self.dial += right
-        return self.dial, float(self.dial == 12), not right or self.dial == 12, False, {}
+        opened = self.dial == 12
+        return self.dial, float(right if self.hints else opened), opened or not right, False, {}
 
 
 if "Probe-v0" not in gym.registry:

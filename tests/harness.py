@@ -24,6 +24,7 @@ from benchmark.play_outputs import Demonstrations
 from benchmark.scripts import load_script
 
 ROOT = Path(__file__).resolve().parent.parent
+FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 
 
 def to_argv(flags):

@@ -15,12 +15,11 @@ from importlib.metadata import packages_distributions
 
 import pytest
 import torch
-from harness import BY_NAME, OURS, ROOT, assert_same_learning, checkpoint, flag_names, metrics, to_argv
+from harness import BY_NAME, FIXTURES, OURS, ROOT, assert_same_learning, checkpoint, flag_names, metrics, to_argv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from benchmark import blocks, play
 
-FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 DISTRIBUTIONS = packages_distributions()
 
 

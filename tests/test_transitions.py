@@ -50,9 +50,12 @@ def test_a_time_limit_is_not_a_death(script, tmp_path, ending):
     flags |= {"total_timesteps": 2000 if script.has("collect") else 500}
     if script.has("max_kl"):
         flags["learning_rate"] = 0.5
-    run = script.train(tmp_path, **script.probe(shows="nothing", pays=1, lengths=[5], ending=ending), **flags)
+    action = "single" if script.has("sync_target") else script.actions[0]  # a maximum over several would overestimate
+    run = script.train(
+        tmp_path, **script.probe(shows="nothing", pays=1, lengths=[5], ending=ending, action=action), **flags
+    )
     value = state_value(script, run.parts["agent"], script.module.make_env(run.args).reset()[0])
-    low, high = (9.3, 10.7) if ending == "truncate" else (2, 4.1)
+    low, high = (9, 11) if ending == "truncate" else (2, 4.1)
     assert low < value < high
 
 

@@ -1,0 +1,57 @@
+"""Plot the value that DQN runs give their held-out states, against the highest return that the env allows."""
+
+import sys
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import tyro
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "benchmark"
+
+from .report_figures import COLOURS, COLUMN_WIDTH, STYLE
+from .report_read import find_runs, rows_with_tag
+from .report_run import ReportError
+
+
+def read_values(folder: Path) -> dict[str, list[np.ndarray]]:
+    """By label, each run's rows of step, seconds and value."""
+    curves: dict[str, list[np.ndarray]] = {}
+    for run in find_runs([folder], folder, "evaluation", None, []):
+        if len(rows := rows_with_tag((run.path / "metrics.csv").read_bytes(), "losses/held_out_q")):
+            curves.setdefault(run.exp_name, []).append(rows)
+    if not curves:
+        raise ReportError(f"no run in {folder} has logged losses/held_out_q")
+    return curves
+
+
+@matplotlib.rc_context(STYLE)
+def draw(curves: dict[str, list[np.ndarray]], highest: float, out: Path) -> None:
+    figure = Figure(figsize=(COLUMN_WIDTH, 2.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="Environment steps", ylabel="Mean value of held-out states")
+    for index, (label, runs) in enumerate(curves.items()):
+        lines = [axes.plot(run[:, 0], run[:, 2], color=COLOURS[index % len(COLOURS)])[0] for run in runs]
+        lines[0].set_label(f"{label}, {len(runs)} seeds")
+    axes.axhline(highest, color="black", linestyle=":", label="highest possible return")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.legend(loc="outside lower center", ncols=2, columnspacing=1)
+    figure.savefig(out, dpi=250)
+
+
+def main(folder: Path, /, highest: float, out: Path = Path("values.png")) -> None:
+    try:
+        curves = read_values(folder)
+        draw(curves, highest, out)
+    except (ReportError, OSError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    for label, runs in curves.items():
+        print(f"{label}: peaks of", ", ".join(f"{run[:, 2].max():.4g}" for run in runs))
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

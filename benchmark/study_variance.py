@@ -1,0 +1,76 @@
+"""How much REINFORCE's baseline lowers the variance of the gradient, for the saved policies of some runs.
+
+Both estimates are taken on the same fresh episodes. Like play.py, this runs each folder's script.py.
+"""
+
+import dataclasses
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import tyro
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+    __package__ = "benchmark"
+
+from .scripts import load_script
+
+
+class GradientReader:
+    """Stands in for the optimiser: it returns the actor's gradient, and takes no step."""
+
+    def minimize(self, loss_fn: Any, agent: Any, *inputs: Any) -> torch.Tensor:
+        grads = torch.autograd.grad(loss_fn(agent, *inputs)[0], list(agent.actor.parameters()))
+        return torch.cat([grad.flatten() for grad in grads])
+
+
+@torch.no_grad()
+def sample_episode(script: ModuleType, agent: Any, env: Any, seed: int, max_steps: int) -> Any:
+    obs, steps = env.reset(seed=seed)[0].copy(), []
+    for _ in range(max_steps):
+        action = agent.policy.sample(agent.actor(script.to_torch(obs, agent))).numpy()
+        next_obs, reward, terminated, truncated, _ = env.step(agent.policy.to_env(action))
+        steps.append((obs, action, reward, obs := next_obs.copy(), terminated))
+        if terminated or truncated:
+            break
+    return script.Episode(*map(np.array, zip(*steps, strict=True)))
+
+
+def gradient_variances(folder: Path, episodes: int) -> list[float]:
+    """The variance of one episode's gradient, summed over the actor's weights: without the baseline, and with it."""
+    script = load_script(folder / "script.py")
+    args = script.read_config(folder)["args"]
+    if not getattr(args, "baseline", False):
+        raise ValueError(f"{folder} is not a run of reinforce.py with a baseline.")
+    env = script.make_env(args)
+    agent = script.Agent(env, args)
+    agent.load_state_dict(script.load(folder / "checkpoint.pt")["agent"])
+    torch.manual_seed(0)
+    sample = [sample_episode(script, agent, env, seed, args.max_episode_steps) for seed in range(episodes)]
+    variances = []
+    for baseline in (False, True):
+        variant = dataclasses.replace(args, baseline=baseline, num_envs=1)
+        gradients = torch.stack([script.update(agent, GradientReader(), [episode], variant) for episode in sample])
+        variances.append(gradients.var(0).sum().item())
+    return variances
+
+
+def main(folders: list[Path], /, episodes: int = 50) -> None:
+    torch.set_num_threads(1)
+    try:
+        if episodes < 2:
+            raise ValueError("A variance needs 2 or more --episodes.")
+        for folder in folders:
+            plain, centred = gradient_variances(folder, episodes)
+            print(f"{folder}: {plain:.3g} without the baseline, {centred:.3g} with it, {plain / centred:.1f} to 1")
+    except (OSError, ValueError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

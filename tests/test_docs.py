@@ -1,0 +1,133 @@
+"""Every flag, function, tag and file that the manual names exists, and its examples run."""
+
+import contextlib
+import dataclasses
+import re
+import shlex
+import sys
+
+import pytest
+from harness import BY_NAME, OURS, ROOT, flag_names, metrics
+
+from benchmark import play, report, speed, sweep
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SOURCE_FILES = [path for folder in ("algos", "benchmark", "tests") for path in (ROOT / folder).glob("*.py")]
+SOURCE = "\n".join(path.read_text(encoding="utf-8") for path in SOURCE_FILES if path.name != "test_docs.py")
+TOOLS = {"play": play.Flags, "report": report.Options, "speed": speed.Flags, "sweep": sweep.Options}
+TOOL_FLAGS = {name: {field.name for field in dataclasses.fields(flags)} for name, flags in TOOLS.items()}
+EXAMPLES = {"my_module.py", "ppo_beta.py", "beta.toml", "my_copy.py"}  # files that the reader makes
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=[str(page.relative_to(ROOT)) for page in PAGES])
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def spans(page):
+    return re.findall(r"`([^`]+)`", prose(page))
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("&&", "\n").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def flags_in(text):
+    return {re.sub("^no-", "", flag).replace("-", "_") for flag in re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)}
+
+
+def source_of(page):
+    """An algorithm's page speaks of its own script."""
+    return BY_NAME[page.stem].source if page.parent.name == "algorithms" else SOURCE
+
+
+def test_every_script_has_a_page_and_the_readme_links_every_page():
+    assert {page.stem for page in (ROOT / "docs" / "algorithms").iterdir()} == set(BY_NAME)
+    for page in PAGES[1:]:
+        assert f"({page.relative_to(ROOT).as_posix()})" in prose(PAGES[0])
+
+
+@each_page
+def test_links_lead_to_files_and_headings(page):
+    assert "{{" not in prose(page)
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@each_page
+def test_flags_exist(page):
+    scripts = [BY_NAME[page.stem]] if page.parent.name == "algorithms" else OURS
+    known = {"help", "script", "logdir"}.union(*(flag_names(script.module) for script in scripts))
+    if page.parent.name != "algorithms":
+        known = known.union(*TOOL_FLAGS.values())
+    if page.stem == "sweeps":  # sbatch's own, and a stand-in for any flag
+        known |= flags_in((ROOT / "benchmark" / "sweep_slurm.py").read_text()) | {"account", "flag"}
+    assert flags_in(" ".join(spans(page))) <= known
+
+
+@each_page
+def test_names_and_files_exist(page):
+    source = source_of(page)
+    for span in spans(page):
+        if re.fullmatch(r"(algos|benchmark|tests|docs|\.ci)/[\w./-]*", span):
+            assert (ROOT / span).exists(), span
+        elif re.fullmatch(r"\w+\.(py|toml)", span):
+            files = {path.name for path in SOURCE_FILES + list(ROOT.glob("benchmark/experiments/*"))}
+            assert span in files | EXAMPLES | {"script.py"}
+        elif tag := re.fullmatch(r"losses/(\w+)", span):
+            assert f'"{tag[1]}"' in source, span
+        elif re.fullmatch(r"(charts|eval|images)/\w+", span):
+            assert f'"{span}"' in source, span
+        elif name := re.fullmatch(r"([A-Za-z_]\w*(?:\.\w+)?)(\(.*\))?", span):
+            for word in name[1].split("."):
+                assert re.search(rf"\b{word}\b", source), span
+
+
+@each_page
+def test_commands_parse(page):
+    for program, *words in commands(page):
+        if program == "python" and words[0] != "-c":
+            module = words[0] == "-m"
+            name = words[1].split(".")[-1] if module else words[0].split("/")[-1].removesuffix(".py")
+            assert module or (ROOT / words[0]).is_file(), words[0]
+            if name in BY_NAME:
+                BY_NAME[name].module.parse_flags(words[1 + module :])
+            elif name in TOOLS:
+                assert flags_in(" ".join(words)) <= TOOL_FLAGS[name]
+        for word in words:
+            assert not word.startswith("benchmark/") or list(ROOT.glob(word)), word
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/experiments/*.toml")), ids=lambda path: path.name)
+def test_experiment_files_are_valid(path, tmp_path, capsys):
+    assert sweep.main([str(path), "--dry-run", "--out", str(tmp_path)]) == 0
+    assert "--seed" in capsys.readouterr().out
+
+
+def test_the_python_examples_train_and_load_a_policy(tmp_path, monkeypatch):
+    import algos.sac
+
+    monkeypatch.setitem(sys.modules, "plainrl", algos)
+    names = {}
+    with contextlib.chdir(tmp_path):
+        exec("\n".join(blocks(ROOT / "docs" / "runs.md", "python")).replace("10_000", "10"), names)
+    assert names["env"].action_space.contains(names["action"])
+
+
+def test_the_example_env_trains(tmp_path):
+    page = ROOT / "docs" / "own-envs.md"
+    (tmp_path / "my_module.py").write_text(blocks(page, "python")[0])
+    argv = [*commands(page)[0][3:], "--total-timesteps=100", "--run-dir=run"]
+    command = BY_NAME["sac"].start(tmp_path, argv).wait()
+    assert command.status == 0, command.output
+    assert metrics(tmp_path / "run", "charts/episodic_length") == [(50, 50), (100, 50)]

@@ -1,0 +1,30 @@
+"""The tools behind the measurements on the pages of REINFORCE and DQN."""
+
+import pytest
+import torch
+from harness import BY_NAME, checkpoint, metrics
+
+from benchmark import study_values, study_variance
+
+
+def test_a_baseline_that_knows_the_return_removes_all_variance(tmp_path):
+    script = BY_NAME["reinforce"]
+    script.train(tmp_path, **script.probe(shows="nothing", pays=3, lengths=[1], ending="terminate"))
+    saved, variances = checkpoint(tmp_path), []
+    for value in (3, 1.5):
+        saved["agent"]["critic.4.weight"].zero_()
+        saved["agent"]["critic.4.bias"].fill_(value)
+        torch.save(saved, tmp_path / "checkpoint.pt")
+        variances.append(study_variance.gradient_variances(tmp_path, 10))
+    plain = variances[0][0]
+    assert plain > 0 and variances == [[plain, 0], [plain, pytest.approx(plain / 4)]]
+
+
+def test_held_out_values_are_plotted_and_their_peaks_named(tmp_path, capsys):
+    BY_NAME["dqn"].train(tmp_path / "run")
+    study_values.main(tmp_path, 100, tmp_path / "values.png")
+    assert f"dqn: peaks of {metrics(tmp_path / 'run', 'losses/held_out_q')[0][1]:.4g}" in capsys.readouterr().out
+    assert (tmp_path / "values.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit):
+        study_variance.main([tmp_path / "run"])
+    assert "not a run of reinforce.py" in capsys.readouterr().err
