@@ -1,4 +1,4 @@
-"""Plot the value that DQN runs give their held-out states, against the highest return that the env allows."""
+"""Plot the value that DQN runs give their held-out states, against the true value."""
 
 import sys
 from pathlib import Path
@@ -30,27 +30,27 @@ def read_values(folder: Path) -> dict[str, list[np.ndarray]]:
 
 
 @matplotlib.rc_context(STYLE)
-def draw(curves: dict[str, list[np.ndarray]], highest: float, out: Path) -> None:
+def draw(curves: dict[str, list[np.ndarray]], true_value: float, out: Path) -> None:
     figure = Figure(figsize=(COLUMN_WIDTH, 2.6), layout="constrained")
     axes = figure.add_subplot(xlabel="Environment steps", ylabel="Mean value of held-out states")
     for index, (label, runs) in enumerate(curves.items()):
         lines = [axes.plot(run[:, 0], run[:, 2], color=COLOURS[index % len(COLOURS)])[0] for run in runs]
         lines[0].set_label(f"{label}, {len(runs)} seeds")
-    axes.axhline(highest, color="black", linestyle=":", label="highest possible return")
+    axes.axhline(true_value, color="black", linestyle=":", label="true value")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.legend(loc="outside lower center", ncols=2, columnspacing=1)
     figure.savefig(out, dpi=250)
 
 
-def main(folder: Path, /, highest: float, out: Path = Path("values.png")) -> None:
+def main(folder: Path, /, true_value: float, out: Path = Path("values.png")) -> None:
     try:
         curves = read_values(folder)
-        draw(curves, highest, out)
+        draw(curves, true_value, out)
     except (ReportError, OSError) as error:
         print(error, file=sys.stderr)
         sys.exit(2)
     for label, runs in curves.items():
-        print(f"{label}: peaks of", ", ".join(f"{run[:, 2].max():.4g}" for run in runs))
+        print(f"{label}: ends at", ", ".join(f"{run[-1, 2]:.3g}" for run in runs))
 
 
 if __name__ == "__main__":

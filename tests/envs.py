@@ -181,7 +181,24 @@ class Lock(gym.Env):
         return self.dial, float(right if self.hints else opened), opened or not right, False, {}
 
 
+class Casino(gym.Env):
+    """Sixteen fair bets, and lights that mean nothing. Every action in every state is worth exactly 0."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (4,)), spaces.Discrete(16)
+
+    def observe(self):
+        return self.np_random.uniform(-1, 1, 4).astype(np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), self.np_random.choice([-1.0, 1.0]), False, False, {}
+
+
 if "Probe-v0" not in gym.registry:
+    gym.register("Casino-v0", Casino, max_episode_steps=100)
     gym.register("Probe-v0", Probe, disable_env_checker=True)
     gym.register("Catch-v0", Catch)
     gym.register("Aim-v0", Aim, max_episode_steps=10)

@@ -20,10 +20,10 @@ def test_a_baseline_that_knows_the_return_removes_all_variance(tmp_path):
     assert plain > 0 and variances == [[plain, 0], [plain, pytest.approx(plain / 4)]]
 
 
-def test_held_out_values_are_plotted_and_their_peaks_named(tmp_path, capsys):
+def test_held_out_values_are_plotted_and_their_ends_named(tmp_path, capsys):
     BY_NAME["dqn"].train(tmp_path / "run")
     study_values.main(tmp_path, 100, tmp_path / "values.png")
-    assert f"dqn: peaks of {metrics(tmp_path / 'run', 'losses/held_out_q')[0][1]:.4g}" in capsys.readouterr().out
+    assert f"dqn: ends at {metrics(tmp_path / 'run', 'losses/held_out_q')[0][1]:.3g}" in capsys.readouterr().out
     assert (tmp_path / "values.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit):
         study_variance.main([tmp_path / "run"])
