@@ -2,7 +2,8 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #   "torch>=2.11", "gymnasium[classic-control,mujoco]>=1.2,<2", "numpy>=2", "tyro>=1.0",
-#   "tensorboard", "wandb", "tqdm", "filelock", "psutil", "ale-py>=0.11", "opencv-python-headless", "minari[hdf5]",
+#   "tensorboard", "wandb>=0.32", "tqdm", "filelock", "psutil", "ale-py>=0.11", "opencv-python-headless",
+#   "minari[hdf5]",
 # ]
 # ///
 """Deep Q-learning from Demonstrations (DQfD), for vector or image observations and Discrete actions.
@@ -147,9 +148,9 @@ class Agent(nn.Module):
         self.q = QNetwork(env.observation_space.shape, self.num_actions, args)
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
 
-    @torch.inference_mode()
     def values(self, obs: np.ndarray) -> np.ndarray:
-        return self.q(to_torch(obs, self)).cpu().numpy()
+        with torch.inference_mode():
+            return self.q(to_torch(obs, self)).cpu().numpy()
 
     def act(self, obs: np.ndarray) -> int:
         """The env's action for the env's observation, without exploration."""
@@ -1057,7 +1058,10 @@ def check_machine(options: Options, device: str) -> None:
         import wandb
 
         remedy = "--track needs a W&B login. Run `wandb login`, or set WANDB_MODE=offline."
-        require(wandb.setup().settings.mode in ("offline", "disabled") or wandb.login(prompt=False), remedy)
+        try:
+            require(wandb.setup().settings.mode in ("offline", "disabled") or wandb.login(prompt=False), remedy)
+        except wandb.Error as error:
+            raise RunError(f"{error}\n{remedy}") from error
 
 
 def parse_json(text: str) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #   "torch>=2.11", "gymnasium[classic-control,mujoco]>=1.2,<2", "numpy>=2", "tyro>=1.0",
-#   "tensorboard", "wandb", "tqdm", "filelock", "ale-py>=0.11", "opencv-python-headless",
+#   "tensorboard", "wandb>=0.32", "tqdm", "filelock", "ale-py>=0.11", "opencv-python-headless",
 # ]
 # ///
 """Proximal Policy Optimization (PPO), for Atari and other envs with images and Discrete actions.
@@ -903,7 +903,10 @@ def check_machine(options: Options, device: str) -> None:
         import wandb
 
         remedy = "--track needs a W&B login. Run `wandb login`, or set WANDB_MODE=offline."
-        require(wandb.setup().settings.mode in ("offline", "disabled") or wandb.login(prompt=False), remedy)
+        try:
+            require(wandb.setup().settings.mode in ("offline", "disabled") or wandb.login(prompt=False), remedy)
+        except wandb.Error as error:
+            raise RunError(f"{error}\n{remedy}") from error
 
 
 def parse_json(text: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import sys
 import threading
 import tomllib
 from importlib.metadata import packages_distributions
+from unittest import mock
 
 import pytest
 import torch
@@ -136,9 +137,11 @@ def test_track_without_a_login_is_refused(script, tmp_path, monkeypatch):
     import wandb
 
     monkeypatch.setattr(wandb, "setup", lambda: type("Session", (), {"settings": wandb.Settings(mode="online")}))
-    monkeypatch.setattr(wandb, "login", lambda prompt: False)  # its answer when it finds no key and may not ask
-    with pytest.raises(script.module.RunError, match="wandb login"):
-        script.train(tmp_path / "run", track=True)
+    no_key, bad_key = False, wandb.errors.AuthenticationError("The key was rejected.")
+    monkeypatch.setattr(wandb, "login", mock.create_autospec(wandb.login, side_effect=[no_key, bad_key]))
+    for words in ("^--track needs a W&B login", "^The key was rejected.\n--track needs"):
+        with pytest.raises(script.module.RunError, match=words):
+            script.train(tmp_path / "run", track=True)
     assert not (tmp_path / "run").exists()
 
 
