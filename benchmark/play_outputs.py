@@ -111,6 +111,8 @@ class Demonstrations(gym.Wrapper):
         from minari.dataset.minari_dataset import parse_dataset_id
         from minari.storage import get_dataset_path
 
+        if root := os.environ.get("MINARI_DATASETS_PATH"):  # Minari fails to write below a relative path
+            os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(root)
         try:
             parse_dataset_id(name)
         except (ValueError, TypeError) as error:

@@ -89,9 +89,11 @@ def test_render_draws_in_a_window(folder, capsys, monkeypatch):
     assert flips == [(16, 16)] * 8
 
 
-def test_a_recorded_dataset_teaches_dqfd(tmp_path, capsys):
+def test_a_recorded_dataset_teaches_dqfd(tmp_path, capsys, monkeypatch):
     import minari
 
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
     flags = {"env_id": "CartPole-v1", "env_kwargs": {"max_episode_steps": 5}}
     BY_NAME["ppo_discrete"].train(tmp_path / "teacher", **flags)
     scores(capsys, tmp_path / "teacher", "--dataset", "cartpole/teacher-v0", "--episodes", 3)
