@@ -360,11 +360,13 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env:
     else:
         can_render = "rgb_array" in env.metadata.get("render_modes", ())
         require(can_render, f"{args.env_id} has no images, and cannot render any. Try sac.py.")
-        size = (
-            {"width": args.screen_size, "height": args.screen_size} if "mujoco_renderer" in vars(env.unwrapped) else {}
-        )
+        view: dict[str, Any] = {"render_mode": "rgb_array"}
+        if "mujoco_renderer" in vars(env.unwrapped):
+            view |= {"width": args.screen_size, "height": args.screen_size}
+            if not {"camera_id", "camera_name"} & args.env_kwargs.keys():
+                view["camera_name"] = "track"  # the default camera stands still while the robot runs out of the picture
         env.close()
-        env = Rendered(ActionRepeat(gym_make(args, **size | kwargs | {"render_mode": "rgb_array"}), args.action_repeat))
+        env = Rendered(ActionRepeat(gym_make(args, **kwargs | view), args.action_repeat))
     return gym.wrappers.FrameStackObservation(Frames(env, args.screen_size, grey=False), args.frame_stack)
 
 

@@ -19,7 +19,7 @@ if not __package__:
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     __package__ = "benchmark"
 
-from .play_outputs import Demonstrations, PlayError, Video, prepare_rendering, window
+from .play_outputs import Demonstrations, PlayError, Video, follow_robot, prepare_rendering, window
 from .scripts import load_script
 
 
@@ -74,6 +74,7 @@ def score(script: ModuleType, flags: Flags) -> list[float]:
             if "keyword argument 'render_mode'" not in str(error):
                 raise
             raise PlayError(f"{args.env_id} cannot draw itself: its constructor takes no render_mode.") from error
+        follow_robot(env.unwrapped)
         agent = build_agent(script, env, args, saved["agent"])
         if flags.dataset:
             env = demonstrations = Demonstrations(env, flags.dataset)

@@ -1,5 +1,6 @@
 """What play.py can make of the episodes besides a score: a video, a window, or a data set. Each wraps the env."""
 
+import contextlib
 import ctypes.util
 import importlib.util
 import os
@@ -30,6 +31,13 @@ def prepare_rendering(needs_window: bool) -> None:
     for backend, library in ("egl", "EGL"), ("osmesa", "OSMesa"):
         if ctypes.util.find_library(library):
             os.environ.setdefault("MUJOCO_GL", backend)
+
+
+def follow_robot(env: Any) -> None:
+    """MuJoCo envs have a camera that follows the robot, but by default use one that stands still."""
+    if hasattr(env, "mujoco_renderer") and env.camera_name is None and env.camera_id is None:
+        with contextlib.suppress(KeyError):  # this model has none
+            env.mujoco_renderer.camera_id = env.model.camera("track").id
 
 
 def picture(env: gym.Env) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Saved policies: loading them, scoring them and recording them."""
 
+import ctypes.util
 import json
 import shutil
 import sys
@@ -78,6 +79,32 @@ def test_mujoco_is_filmed_without_a_display_or_the_missing_package_is_named(tmp_
     else:
         frame = imageio.mimread(tmp_path / "hopper.gif")[0]
         assert frame.shape[:2] == (48, 64) and frame.std() > 10
+
+
+START_FAR_AWAY = """
+from gymnasium.envs.mujoco.half_cheetah_v4 import HalfCheetahEnv as Env
+step = Env.step
+def far_away(env, action):
+    env.data.qpos[0] = 20
+    return step(env, action)
+Env.step = far_away
+"""
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs OpenGL: see docs/algorithms/sac_ae.md")
+@pytest.mark.parametrize("name", ["sac", "sac_ae"])
+def test_the_camera_follows_a_robot_that_runs_away(tmp_path, name):
+    script, how = BY_NAME[name], {"environ": {"DISPLAY": "", "WAYLAND_DISPLAY": ""}, "prelude": START_FAR_AWAY}
+    env = {"env_id": "HalfCheetah-v4", "env_kwargs": {"max_episode_steps": 1, "width": 64, "height": 64}}
+    flags = script.flags(run_dir="run", total_timesteps=2, **env, **script.known(screen_size=64))
+    assert script.start(tmp_path, to_argv(flags), **how).wait().status == 0
+    if script.pixels:  # what each of two envs showed the agent
+        frames = checkpoint(tmp_path / "run")["buffer"]["arrays"]["frames"][1].view(2, 3, 64, 64).numpy()
+    else:
+        assert Command(PLAY, ["run", "--video=film.gif", "--episodes=1"], tmp_path, **how).wait().status == 0
+        frames = [imageio.mimread(tmp_path / "film.gif")[-1].transpose(2, 0, 1)]
+    for frame in frames:
+        assert (frame[0].astype(int) - frame[2] > 40).sum() > 10  # only the cheetah is brown
 
 
 def test_render_draws_in_a_window(folder, capsys, monkeypatch):
