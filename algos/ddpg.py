@@ -325,7 +325,8 @@ def gym_make(args: Args, **kwargs: Any) -> gym.Env:
     if ":" in args.env_id and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     warnings.filterwarnings("ignore", ".*is out of date")  # published scores are on the older versions
-    if "mujoco" in sys.modules:  # or it repeats its warnings for every env
+    if "mujoco" in sys.modules:  # it warned about its model files for the first env, and would for every other
+        warnings.filterwarnings("ignore", "compiler attribute .* is deprecated")
         sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
     try:
         return gym.make(args.env_id, **{**args.env_kwargs, **kwargs})

@@ -37,7 +37,7 @@ TABLE = {
     "dqn": Row(
         "discrete",
         "--env-id CartPole-v1 --total-timesteps 20000 --learning-starts 500 --learning-rate 2e-3 --train-frequency 4"
-        " --target-network-frequency 100 --exploration-fraction 0.2 --batch-size 64 --n-step 3",
+        " --target-network-frequency 100 --exploration-fraction 0.2 --batch-size 64 --n-step 10",
         200,
     ),
     "dqn_atari": Row("discrete", CATCH_REPLAY + " --exploration-fraction 0.3", 0.7, True),

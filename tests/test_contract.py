@@ -133,6 +133,13 @@ def test_progress_is_a_bar_on_a_terminal_and_rare_plain_lines_elsewhere(tmp_path
     assert re.search(r"3000/3000 \[.*<.*step/s, return 7.0\]", capsys.readouterr().err)
 
 
+def test_a_warning_of_mujoco_is_not_repeated_for_every_env(tmp_path):
+    script = BY_NAME["a2c"]
+    flags = script.flags(env_id="HalfCheetah-v4", env_kwargs={"max_episode_steps": 5}, num_envs=8)
+    command = script.start(tmp_path, to_argv(flags)).wait()
+    assert command.status == 0 and command.output.count("is deprecated") <= 1, command.output
+
+
 def test_track_without_a_login_is_refused(script, tmp_path, monkeypatch):
     import wandb
 
