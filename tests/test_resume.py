@@ -51,7 +51,8 @@ def test_a_run_stopped_again_and_again_ends_the_same(script, tmp_path, undisturb
 
 def real_env(script):
     if script.has("make_atari_env"):  # with sticky actions, and stopped in its second game
-        return {"env_id": "ALE/Breakout-v5", "env_kwargs": {"max_episode_steps": 140}, "num_envs": 1}
+        restless = script.known(end_e=1.0, epsilon=1.0, noisy=False)  # a repeated action would hide the sticky ones
+        return {"env_id": "ALE/Breakout-v5", "env_kwargs": {"max_episode_steps": 140}, "num_envs": 1, **restless}
     if script.pixels:
         return {"env_id": "Pendulum-v1", "num_envs": 1}
     return {"env_id": "Hopper-v4" if "box" in script.actions else "Acrobot-v1"}
