@@ -96,7 +96,7 @@ def test_names_and_files_exist(page):
 @each_page
 def test_commands_parse(page):
     for program, *words in commands(page):
-        if program == "python" and words[0] != "-c":
+        if program == "python" and not {"-c", "--help"} & set(words):
             module = words[0] == "-m"
             name = words[1].split(".")[-1] if module else words[0].split("/")[-1].removesuffix(".py")
             assert module or (ROOT / words[0]).is_file(), words[0]
