@@ -18,6 +18,7 @@ replay buffer and a frozen target network keep that regression stable. Mnih et a
 
 Defaults are CleanRL's for Atari. Unlike the paper: Adam, a plain squared error, and a faster target network. Clipped
 rewards and lost lives are for learning only: logged returns are the scores of whole games. A step is 4 Atari frames.
+With --no-scale-pixels, as in Tianshou, the network finds a small object such as Pong's ball in far fewer updates.
 """
 
 import collections
@@ -93,14 +94,16 @@ class Args:
     n_step: Count = 1  # rewards summed before the bootstrap
     clip_reward: bool = True  # learn from the sign of the reward
     episodic_life: bool = True  # learn as if a lost life ended the episode
+    scale_pixels: bool = True  # give the network pixels between 0 and 1, rather than 0 and 255
 
 
 # >>> shared: nature cnn
 class NatureCNN(nn.Module):
     """The convolutions of Mnih et al. 2015: from a stack of uint8 frames to `size` features."""
 
-    def __init__(self, shape: Any, channels: int) -> None:
+    def __init__(self, shape: Any, channels: int, white: float = 1.0) -> None:
         super().__init__()
+        self.divisor = 255 / white  # `white` is the input for the brightest pixel
         self.layers = nn.Sequential(
             nn.Conv2d(math.prod(shape[:-2]), channels, 8, stride=4),
             nn.ReLU(inplace=True),
@@ -113,7 +116,7 @@ class NatureCNN(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         frames = frames.flatten(1, -3).contiguous(memory_format=torch.channels_last)  # convolutions run faster on it
-        return self.layers(frames / 255).flatten(1)
+        return self.layers(frames / self.divisor).flatten(1)
 
 
 # <<< shared: nature cnn
@@ -125,7 +128,8 @@ class Agent(nn.Module):
         require(isinstance(env.action_space, Discrete), wrong_actions(env.action_space))
         self.num_actions, self.first_action = int(env.action_space.n), int(env.action_space.start)
         self.eval_epsilon = args.eval_epsilon
-        cnn, hidden = NatureCNN(env.observation_space.shape, args.conv_channels), args.hidden_size
+        cnn = NatureCNN(env.observation_space.shape, args.conv_channels, white=1 if args.scale_pixels else 255)
+        hidden = args.hidden_size
         self.q = nn.Sequential(cnn, nn.Linear(cnn.size, hidden), nn.ReLU(), nn.Linear(hidden, self.num_actions))
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
 

@@ -112,8 +112,9 @@ class Args:
 class NatureCNN(nn.Module):
     """The convolutions of Mnih et al. 2015: from a stack of uint8 frames to `size` features."""
 
-    def __init__(self, shape: Any, channels: int) -> None:
+    def __init__(self, shape: Any, channels: int, white: float = 1.0) -> None:
         super().__init__()
+        self.divisor = 255 / white  # `white` is the input for the brightest pixel
         self.layers = nn.Sequential(
             nn.Conv2d(math.prod(shape[:-2]), channels, 8, stride=4),
             nn.ReLU(inplace=True),
@@ -126,7 +127,7 @@ class NatureCNN(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         frames = frames.flatten(1, -3).contiguous(memory_format=torch.channels_last)  # convolutions run faster on it
-        return self.layers(frames / 255).flatten(1)
+        return self.layers(frames / self.divisor).flatten(1)
 
 
 # <<< shared: nature cnn
