@@ -579,8 +579,8 @@ def first_parameter(module: nn.Module) -> Tensor:
 
 def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:
     """A copy on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
-    dtype = None if array.dtype.kind in "iu" else torch.float32
-    return torch.from_numpy(array).to(first_parameter(module).device, dtype, copy=True)
+    array = array.astype(array.dtype if array.dtype.kind in "iu" else np.float32)  # NumPy copies small arrays faster
+    return torch.from_numpy(array).to(first_parameter(module).device)
 
 
 def evaluate(agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int) -> list[float]:

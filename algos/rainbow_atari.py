@@ -368,16 +368,16 @@ class FrameReplay:
     def add(self, first: np.ndarray, *transition: np.ndarray) -> np.ndarray:
         """Stores obs, action, reward, next_obs, terminated, and returns the slots. `first` marks new episodes."""
         obs, action, reward, next_obs, terminated = transition
-        t, row, previous, columns = self.count, self.count % self.rows, (self.count - 1) % self.rows, range(len(obs))
-        for i in columns:
+        t, row, previous = self.count, self.count % self.rows, (self.count - 1) % self.rows
+        for i in range(self.num_envs):
             if first[i] and t > 0:
                 self.last_frames[previous * self.num_envs + i] = self.frames[t % len(self.frames), i].copy()
             self.last_frames.pop(row * self.num_envs + i, None)
+            self.age[row, i] = 0 if first[i] else min(self.age.item(previous, i) + 1, self.stack)
         self.frames[t % len(self.frames)] = obs.reshape(self.num_envs, self.stack, -1)[:, -1]
         self.frames[(t + 1) % len(self.frames)] = next_obs.reshape(self.num_envs, self.stack, -1)[:, -1]
-        self.age[row] = np.where(first, 0, np.minimum(self.age[previous] + 1, self.stack))
         self.action[row], self.reward[row], self.terminated[row], self.count = action, reward, terminated, t + 1
-        return row * self.num_envs + np.array(columns)
+        return np.arange(row * self.num_envs, (row + 1) * self.num_envs)
 
     def stacks(self, t: np.ndarray, column: np.ndarray, ahead: int) -> np.ndarray:
         back = np.minimum(np.arange(self.stack)[::-1] - ahead, self.age[t % self.rows, column, None])
@@ -720,8 +720,8 @@ def first_parameter(module: nn.Module) -> Tensor:
 
 def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:
     """A copy on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
-    dtype = None if array.dtype.kind in "iu" else torch.float32
-    return torch.from_numpy(array).to(first_parameter(module).device, dtype, copy=True)
+    array = array.astype(array.dtype if array.dtype.kind in "iu" else np.float32)  # NumPy copies small arrays faster
+    return torch.from_numpy(array).to(first_parameter(module).device)
 
 
 def evaluate(agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int) -> list[float]:
