@@ -9,6 +9,7 @@ import pandas as pd
 
 WINDOW = 100  # training returns are a mean over this many episodes, as in Stable-Baselines3's logs
 MAX_POINTS = 500  # of a training curve; evaluations are all kept
+ADDED_FLAGS = {"dqn_atari": {"scale_pixels": True}}  # what a run did if it is older than the flag
 
 
 class ReportError(Exception):
@@ -30,6 +31,8 @@ class Run:
     def __post_init__(self) -> None:
         if not np.isfinite(self.curve).all():
             raise ValueError("it has a return that is not a finite number")
+        for name, value in ADDED_FLAGS.get(str(self.settings.get("algorithm")), {}).items():
+            self.settings.setdefault(name, value)
 
     @property
     def last_step(self) -> int:

@@ -19,7 +19,7 @@ import torch
 from harness import BY_NAME, FIXTURES, OURS, ROOT, assert_same_learning, checkpoint, flag_names, metrics, to_argv
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmark import blocks, play
+from benchmark import blocks, play, report_groups, report_read
 
 DISTRIBUTIONS = packages_distributions()
 
@@ -197,6 +197,16 @@ def test_a_run_folder_of_format_1_resumes_and_plays(script, tmp_path, monkeypatc
     script.resume(folder)  # with today's
     assert checkpoint(folder)["step"] >= 96 and metrics(folder)[: len(before)] == before
     assert play.main([script.name]) == 0 and "A fresh one starts" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_report_averages_a_seed_of_format_1_with_a_new_one(script, tmp_path):
+    shutil.copytree(FIXTURES / script.name, tmp_path / "old")
+    shutil.copytree(FIXTURES / script.name, tmp_path / "new")
+    config = script.module.read_config(tmp_path / "new")
+    script.module.write_config(tmp_path / "new", dataclasses.replace(config["args"], seed=2), config["options"])
+    old, new = (report_read.read_plainrl(tmp_path / name, "evaluation") for name in ("old", "new"))
+    assert [group.runs for group in report_groups.make_groups([old, new], [])] == [[old, new]]
 
 
 @pytest.mark.slow

@@ -25,6 +25,14 @@ def constant(*values):
     return lambda *_: tensor(values)
 
 
+@pytest.mark.parametrize(("given", "expected"), [("f4", "f4"), ("f8", "f4"), ("?", "f4"), ("u1", "u1"), ("i8", "i8")])
+def test_to_torch_makes_a_copy_in_float32_unless_it_holds_integers(script, given, expected):
+    array = np.array([1, 0, 0], given)[::-1]  # an env may hand over a flipped view
+    copy = script.module.to_torch(array, torch.nn.Linear(1, 1)).numpy()
+    array[:] = 0
+    assert (copy.tolist(), copy.dtype) == ([0, 0, 1], expected)
+
+
 # Policies and statistics
 
 
@@ -322,6 +330,16 @@ def test_dqn_loss(script, double, target):
     batch = script.module.Batch("now", tensor([1]), tensor([1.0]), "next", tensor([0.5]))
     loss, _ = script.module.dqn_loss(q_agent([9.0, 2.0], [3.0, 1.0], [4.0, 8.0]), batch, SimpleNamespace(double=double))
     assert loss == (target - 2) ** 2
+
+
+@only("NatureCNN")
+def test_the_cnn_sees_pixels_up_to_1_unless_scaling_is_off(script):
+    for flags, brightest in [({}, 1.0)] + [({"scale_pixels": False}, 255.0)] * script.has("scale_pixels"):
+        agent, env, _ = script.agent(**flags, **script.known(dataset="") | script.probe(obs="image"))
+        cnn, seen = next(m for m in agent.modules() if isinstance(m, script.module.NatureCNN)), []
+        cnn.layers.register_forward_pre_hook(lambda _, inputs, seen=seen: seen.append(inputs[0].unique().tolist()))
+        cnn(torch.full((1, *env.observation_space.shape), 255, dtype=torch.uint8))
+        assert seen == [[brightest]]
 
 
 @only("project")
