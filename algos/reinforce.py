@@ -568,10 +568,13 @@ def read_config(folder: Path) -> dict[str, Any] | None:
         raise RunError(f"{folder} has no config.json for this script ({error}). Choose a new --run-dir.") from error
 
 
-def write_config(folder: Path, args: Args, options: Options) -> None:
+def write_config(folder: Path, args: Args, options: Options, resuming: bool = False) -> None:
     versions = {name: sys.modules[name].__version__ for name in ("torch", "gymnasium", "numpy")}
-    config = {"format": 1, "algorithm": ALGORITHM, "args": asdict(args), "options": asdict(options)}
-    config["versions"] = {"python": sys.version.split()[0], **versions}
+    flags = {"args": asdict(args), "options": asdict(options)}
+    if resuming:  # leave out flags that were added since, or the folder's own script.py could not read the file
+        old = json.loads((folder / "config.json").read_bytes())
+        flags = {group: {name: values[name] for name in old[group]} for group, values in flags.items()}
+    config = {"format": 1, "algorithm": ALGORITHM, **flags, "versions": {"python": sys.version.split()[0], **versions}}
     save(folder / "config.json", json.dumps(config, indent=2, default=str).encode())
 
 
@@ -681,7 +684,7 @@ class Run(contextlib.ExitStack):
         if self.finished:
             return
         self.previous, self.started = self.step, time.monotonic() - saved["seconds"]
-        write_config(self.folder, self.args, self.options)
+        write_config(self.folder, self.args, self.options, bool(resuming))
         if not resuming:
             save(original, script)
             self.checkpoint()

@@ -170,6 +170,16 @@ def test_an_edited_script_gets_a_warning_and_the_original_stays(script, tmp_path
     assert (tmp_path / "script.py").read_text().endswith("# as it was\n")
 
 
+def test_resuming_adds_no_flag_that_the_folders_script_lacks(script, tmp_path):
+    script.train(tmp_path, stop_at=20)
+    old = json.loads((tmp_path / "config.json").read_text())
+    del old["args"]["seed"], old["options"]["threads"]  # as if both flags were newer than the run
+    (tmp_path / "config.json").write_text(json.dumps(old))
+    script.resume(tmp_path, total_timesteps=128)
+    new = json.loads((tmp_path / "config.json").read_text())
+    assert new["args"] == old["args"] | {"total_timesteps": 128} and new["options"].keys() == old["options"].keys()
+
+
 def test_a_network_added_to_the_agent_is_checkpointed(script, tmp_path, monkeypatch):
     build = script.module.Agent.__init__
 
