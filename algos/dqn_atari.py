@@ -18,7 +18,7 @@ replay buffer and a frozen target network keep that regression stable. Mnih et a
 
 Defaults are CleanRL's for Atari. Unlike the paper: Adam, a plain squared error, and a faster target network. Clipped
 rewards and lost lives are for learning only: logged returns are the scores of whole games. A step is 4 Atari frames.
-With --no-scale-pixels, as in Tianshou, the network finds a small object such as Pong's ball in far fewer updates.
+--no-scale-pixels gives the network raw pixels, as Tianshou's settings for Pong do.
 """
 
 import collections
