@@ -138,7 +138,8 @@ class Demonstrations(gym.Wrapper):
     def step(self, action: Any) -> Any:
         taken = np.copy(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        for column, value in zip(self.episodes[-1].values(), (obs, taken, float(reward), terminated), strict=True):
+        row: list[Any] = [obs, taken, float(reward), terminated]
+        for column, value in zip(self.episodes[-1].values(), row, strict=True):
             column.append(np.copy(value))
         return obs, reward, terminated, truncated, info
 
