@@ -91,7 +91,7 @@ class Args:
     num_envs: Width = 4  # actors, each with one env
     num_steps: Size = 100  # steps of each actor in a chunk, after which it gets new weights
     hidden_size: Width = 128  # width of the two hidden layers
-    buffer_size: Count = 200_000  # transitions kept for replay
+    buffer_size: Count = 20_000  # transitions kept for replay
     batch_size: Size = 128  # transitions in each update
     learning_starts: Natural = 2000  # steps before the first update
     train_frequency: Count = 16  # steps between updates
@@ -244,6 +244,7 @@ def store(chunks: list[Chunk], buffer: "FrameReplay", priorities: "Priorities", 
 
 
 def train(args: Args, options: "Options | None" = None) -> Agent:
+    args = keep_former_defaults(args, options)  # matters only when an older run is continued
     with Run(args, options or Options()) as run:
         steps_at_once = args.num_envs * args.num_steps
         require(args.buffer_size >= steps_at_once, "--buffer-size must be at least --num-envs times --num-steps.")
@@ -1019,6 +1020,23 @@ ALGORITHM = "apex_dqn"
 EVAL_EVERY = 20_000
 CHECKPOINT_EVERY = 100_000
 ASYNC_ENVS = True
+FORMER_DEFAULTS: dict[str, Any] = {"buffer_size": 200_000}
+
+
+# >>> shared: former defaults
+def keep_former_defaults(args: Args, options: "Options | None") -> Args:
+    """A run that began under an earlier release's default goes on with it, where the caller leaves today's."""
+    config = read_config(Path(os.path.expanduser(options.run_dir))) if options and options.run_dir else None
+    if not config:
+        return args
+    for name, former in FORMER_DEFAULTS.items():
+        if getattr(config["args"], name, None) == former and getattr(args, name) == getattr(Args, name):
+            warn(f"this run keeps {flag_name(name)} {former}, which it began with.")
+            args = replace(args, **{name: former})
+    return args
+
+
+# <<< shared: former defaults
 
 
 # >>> shared: run

@@ -8,7 +8,11 @@ from harness import FIXTURES, Script, assert_same_learning
 from benchmark.sweeping.check import check_jobs
 from benchmark.sweeping.job import Job, SweepError
 
-CHANGED = {"dqn": ("buffer_size", 10_000), "rainbow_atari": ("noisy_std", 0.5)}
+CHANGED = {
+    "apex_dqn": ("buffer_size", 200_000),
+    "dqn": ("buffer_size", 10_000),
+    "rainbow_atari": ("noisy_std", 0.5),
+}
 pytestmark = [pytest.mark.slow, pytest.mark.only(lambda script: script.name in CHANGED)]
 
 
