@@ -91,7 +91,7 @@ class Args:
     num_envs: Width = 4  # actors, each with one env
     num_steps: Size = 100  # steps of each actor in a chunk, after which it gets new weights
     hidden_size: Width = 128  # width of the two hidden layers
-    buffer_size: Count = 20_000  # transitions kept for replay
+    buffer_size: Count = 20_000  # transitions kept for replay; it always holds a chunk of every actor
     batch_size: Size = 128  # transitions in each update
     learning_starts: Natural = 2000  # steps before the first update
     train_frequency: Count = 16  # steps between updates
@@ -247,11 +247,11 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
     args = keep_former_defaults(args, options)  # matters only when an older run is continued
     with Run(args, options or Options()) as run:
         steps_at_once = args.num_envs * args.num_steps
-        require(args.buffer_size >= steps_at_once, "--buffer-size must be at least --num-envs times --num-steps.")
+        capacity = max(args.buffer_size, steps_at_once)
         agent = Agent(run.eval_env, args).to(run.device)
         adam = torch.optim.Adam(agent.q.parameters(), args.learning_rate, fused=True)
         optimizer = Minimizer(adam, run, args.max_grad_norm)
-        buffer = FrameReplay(run.eval_env, min(args.buffer_size, args.total_timesteps + steps_at_once), args.num_envs)
+        buffer = FrameReplay(run.eval_env, min(capacity, args.total_timesteps + steps_at_once), args.num_envs)
         priorities = Priorities(buffer.rows * args.num_envs)
         actors = Actors(run)
         run.begin(agent=agent, optimizer=optimizer, buffer=buffer, priorities=priorities, envs=actors)

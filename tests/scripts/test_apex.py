@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import quirks
-from harness import assert_same_run, checkpoint, refusal, spy
+from harness import assert_same_learning, assert_same_run, checkpoint, refusal, spy
 
 pytestmark = pytest.mark.only("Actors")
 
@@ -70,6 +70,13 @@ def test_the_actors_priorities_go_to_their_own_transitions(script, tmp_path):
     obs, action, reward, _, _ = run.parts["buffer"].get(np.arange(96), 1, 0)
     errors = abs(reward - run.parts["agent"].values(obs)[np.arange(96), action])
     np.testing.assert_allclose(run.parts["priorities"].leaves[:96], errors**0.6, rtol=1e-3)
+
+
+def test_a_replay_that_is_too_small_grows_to_a_chunk_of_every_actor(script, tmp_path):
+    run = script.train(tmp_path / "small", num_envs=3, num_steps=8, buffer_size=5)
+    script.train(tmp_path / "fitting", num_envs=3, num_steps=8, buffer_size=24)
+    assert len(run.parts["buffer"]) == 24
+    assert_same_learning(tmp_path / "small", tmp_path / "fitting")
 
 
 def test_actors_lag_by_one_chunk(script, tmp_path, monkeypatch):
