@@ -32,7 +32,6 @@ validation:
   anchors: warn
 
 not_in_nav: |
-  bare/*
   diffs/*
 
 nav:
@@ -92,6 +91,7 @@ nav:
       - reports.md
       - scaling.md
       - from-cleanrl.md
+      - CHANGELOG.md
   - Evidence:
       - results.md
       - speed.md

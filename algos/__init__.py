@@ -6,6 +6,6 @@ from typing import Any
 
 def load(run_dir: str | os.PathLike, best: bool = False) -> Any:
     """The run's latest or best policy, ready to `act`. This runs the folder's script.py, so it must be trusted."""
-    from plainrl.benchmark.loading import Policy  # here, so that listing the scripts imports no torch
+    from plainrl.benchmark.policies.loading import Policy  # here, so that listing the scripts imports no torch
 
     return Policy(os.fspath(run_dir), best)

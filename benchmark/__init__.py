@@ -1,7 +1,1 @@
-"""PlainRL's tools. Each command is a file here, and its parts are in a folder beside it."""
-
-import sys
-
-from .old_names import OldNames
-
-sys.meta_path.append(OldNames(__name__))
+"""PlainRL's tools: a folder for each thing that a user does, with its command inside."""

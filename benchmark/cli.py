@@ -5,28 +5,28 @@ import runpy
 import sys
 from pathlib import Path
 
-from .console import prepare_streams, say
-from .scripts import ours, summary
-from .words import suggestion
+from .core.console import prepare_streams, say
+from .core.scripts import ours, summary
+from .core.words import suggestion
 
 VERSION = "0.2.0"
 
 # Each command's module, which has a `main(argv) -> int`, its arguments, and what it does.
 COMMANDS = {
-    "copy": ("copy_script", "SCRIPT FILE", "Write a copy to edit, a --bare one to read, or an --exercise."),
-    "check": (
-        "check",
-        "FILE",
-        "Test that a copy learns and resumes exactly, or mark an exercise.",
+    "copy": (
+        "teaching.copy_script",
+        "SCRIPT FILE",
+        "Write a copy to edit, an --exercise, or a --bug to find.",
     ),
-    "mark": ("mark", "FOLDER", "Mark a folder of exercises into a CSV file."),
-    "check-env": ("check_env", "ENV_ID", "Test an env, and say which scripts fit it."),
-    "check-device": ("check_device", "", "Test learning, resume and speed on this machine's GPU."),
-    "play": ("play", "RUN", "Score a saved policy, and watch or record it."),
-    "report": ("report", "RUNS", "Turn runs into learning curves and tables."),
-    "sweep": ("sweep", "FILE.toml", "Run variants x envs x seeds, here or on Slurm."),
-    "tune": ("tune", "FILE.toml", "Search for hyperparameters, here or on Slurm."),
-    "export": ("export", "RUN FILE", "Write a policy as ONNX or torch.export, to run without PlainRL."),
+    "check": ("checking.check", "FILE", "Test that a copy learns and resumes exactly, or mark an exercise."),
+    "mark": ("teaching.mark", "FOLDER", "Mark a folder of exercises into a CSV file."),
+    "check-env": ("checking.check_env", "ENV_ID", "Test an env, and say which scripts fit it."),
+    "check-device": ("checking.check_device", "", "Test learning, resume and speed on this machine's GPU."),
+    "play": ("policies.play", "RUN", "Score a saved policy, and watch or record it."),
+    "report": ("reporting.report", "RUNS", "Turn runs into learning curves and tables."),
+    "sweep": ("sweeping.sweep", "FILE.toml", "Run variants x envs x seeds, here or on Slurm."),
+    "tune": ("sweeping.tune", "FILE.toml", "Search for hyperparameters, here or on Slurm."),
+    "export": ("policies.export", "RUN FILE", "Write a policy as ONNX or torch.export, to run without PlainRL."),
 }
 
 

@@ -1,107 +1,15 @@
-"""Score runs of ppo_masked.py on Taxi beside sb3-contrib's MaskablePPO and the best possible policy.
+"""Starts studies/study_masks.py."""
 
-The peer is trained with each run's seed, budget and settings. All three play the episodes of the run's last evaluation.
-"""
-
-import functools
-import statistics
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
-import gymnasium as gym
-import numpy as np
-import torch
 import tyro
 
 if not __package__:
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     __package__ = "benchmark"
 
-from .scripts import find_script, load_script
-
-
-def best_actions(taxi: Any) -> np.ndarray:
-    """For each state, by value iteration on the env's own table."""
-    values = np.zeros(len(taxi.P))
-    q = np.zeros((len(taxi.P), taxi.action_space.n))
-    for _ in range(50):  # no ride takes that many steps
-        for state, action in np.ndindex(q.shape):
-            outcomes = taxi.P[state][action]
-            q[state, action] = sum(p * (reward + (not done) * values[to]) for p, to, reward, done in outcomes)
-        values = q.max(1)
-    return q.argmax(1)
-
-
-def train_peer(args: Any) -> Any:
-    from sb3_contrib import MaskablePPO
-    from sb3_contrib.common.wrappers import ActionMasker
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
-
-    def current_mask(env: Any) -> np.ndarray:
-        return env.unwrapped.action_mask(env.unwrapped.s).astype(bool)
-
-    def make() -> gym.Env:
-        return ActionMasker(gym.make(args.env_id), current_mask)
-
-    envs = DummyVecEnv([make] * args.num_envs)
-    peer = MaskablePPO(
-        "MlpPolicy",
-        VecNormalize(envs, norm_obs=False, norm_reward=args.norm_reward, gamma=args.gamma),
-        learning_rate=lambda share_left: args.learning_rate * (max(share_left, 0) if args.anneal_lr else 1),
-        n_steps=args.num_steps,
-        batch_size=args.num_envs * args.num_steps // args.num_minibatches,
-        n_epochs=args.update_epochs,
-        gamma=args.gamma,
-        gae_lambda=args.gae_lambda,
-        clip_range=args.clip_coef,
-        ent_coef=args.ent_coef,
-        vf_coef=args.vf_coef,
-        max_grad_norm=args.max_grad_norm,
-        policy_kwargs={"net_arch": [args.hidden_size] * 2},
-        seed=args.seed,
-        device="cpu",
-    )
-    return peer.learn(args.total_timesteps)
-
-
-def peer_action(peer: Any, taxi: Any, state: int) -> int:
-    action, _ = peer.predict(state, deterministic=True, action_masks=taxi.action_mask(state).astype(bool))
-    return int(action)
-
-
-def compare(script: Any, folder: Path) -> dict[str, float]:
-    config = script.read_config(folder)
-    script.require(config and config["args"].env_id.startswith("Taxi-"), f"{folder} is not a run on Taxi.")
-    args = config["args"]
-    saved = script.load(folder / "checkpoint.pt")
-    seed = script.stream_seed(args.seed, "eval", saved["step"])
-    env = gym.make(args.env_id)
-
-    def score(act: Callable[[int], int]) -> float:
-        episodes = config["options"].eval_episodes
-        return statistics.fmean(script.evaluate(SimpleNamespace(act=act), env, episodes, seed, max_steps=200))
-
-    return {
-        "ppo_masked": saved["last_return"],
-        "MaskablePPO": score(functools.partial(peer_action, train_peer(args), env.unwrapped)),
-        "best possible": score(best_actions(env.unwrapped).item),
-    }
-
-
-def main(folders: list[Path], /) -> None:
-    script = load_script(find_script("ppo_masked"))
-    torch.set_num_threads(1)
-    for folder in folders:
-        try:
-            scores = compare(script, folder)
-        except script.RunError as error:
-            print(error, file=sys.stderr)
-            sys.exit(2)
-        print(f"{folder}:", ", ".join(f"{name} {score:.2f}" for name, score in scores.items()), flush=True)
-
+from .studies import study_masks
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    tyro.cli(study_masks.main, description=study_masks.__doc__)

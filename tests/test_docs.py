@@ -10,23 +10,14 @@ import pytest
 import torch
 from harness import BY_NAME, OURS, ROOT, flag_names, metrics
 
-from benchmark import (
-    check,
-    check_device,
-    check_env,
-    cli,
-    copy_script,
-    export,
-    loading,
-    mark,
-    play,
-    report,
-    speed,
-    sweep,
-    tune,
-    wrappers,
-)
+from benchmark import cli, wrappers
+from benchmark.checking import check, check_device, check_env
+from benchmark.policies import export, loading, play
+from benchmark.reporting import report
+from benchmark.studies import speed
+from benchmark.sweeping import sweep, tune
 from benchmark.sweeping.file import read_experiment
+from benchmark.teaching import copy_script, mark
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCE_FILES = [path for folder in ("algos", "benchmark", "tests") for path in (ROOT / folder).rglob("*.py")]
@@ -159,7 +150,7 @@ def test_the_courses_commands_are_those_of_its_experiment_file(tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/experiments/*.toml")), ids=lambda path: path.name)
 def test_experiment_files_are_valid(path, tmp_path, capsys):
     if path.stem.startswith("tune-"):
-        assert pytest.importorskip("benchmark.tuning.file").read_search(path, tmp_path).ranges
+        assert pytest.importorskip("benchmark.sweeping.tuning.file").read_search(path, tmp_path).ranges
         return
     assert sweep.main([str(path), "--dry-run", "--out", str(tmp_path)]) == 0
     assert "--seed" in capsys.readouterr().out
@@ -170,7 +161,7 @@ def test_the_python_examples_train_load_and_export_a_policy(tmp_path, monkeypatc
     import algos.sac
 
     monkeypatch.setitem(sys.modules, "plainrl", algos)
-    monkeypatch.setitem(sys.modules, "plainrl.benchmark.loading", loading)
+    monkeypatch.setitem(sys.modules, "plainrl.benchmark.policies.loading", loading)
     (training,) = blocks(ROOT / "docs" / "runs.md", "python")
     *loading_examples, without_torch = blocks(ROOT / "docs" / "policies.md", "python")
     names = {}

@@ -40,7 +40,7 @@ def test_the_site_has_maths_beside_code_search_and_dark_mode_at_two_widths(site,
     """One test, so that the site is built once."""
     for name in BY_NAME:
         text = (site / "algorithms" / f"{name}.html").read_text(encoding="utf-8")
-        assert 'class="equation"' in text and 'id="derivation"' in text and f"bare/{name}.html" in text, name
+        assert 'class="equation"' in text and 'id="derivation"' in text, name
         assert (f"diffs/{name}.html" in text) == (name not in ("reinforce", "dqn", "ars")), name
         assert not re.search(r"arithmatex|<mi>\\|\$", text.partition("<article")[2].partition("</article")[0]), name
 

@@ -1,1 +1,1 @@
-"""The parts of `plainrl check`. The test suite runs the same checks on PlainRL's own scripts."""
+"""`plainrl check`, `check-env` and `check-device`. The test suite runs the same checks on PlainRL's own scripts."""

@@ -60,6 +60,4 @@ def run_case(name: str, case: equations.Case, script: Script, folder: Path) -> N
 
 def exemption(script: Script, name: str) -> str | None:
     """Why a check does not apply to this script, if it does not."""
-    if name == "resumes" and not any(map(script.has, ["read_config", "write_config", "RunError"])):
-        return "a bare edition does not resume"
     return script.row.exempt.get(name)

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..playing.outputs import Demonstrations
+from ..policies.outputs import Demonstrations
 from .verdicts import CannotRun
 
 

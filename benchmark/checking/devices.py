@@ -15,8 +15,8 @@ from unittest import mock
 import gymnasium as gym
 import torch
 
-from ..scripts import ours
-from ..timing.jobs import JOBS
+from ..core.scripts import ours
+from ..studies.jobs import JOBS
 from .learning import smoke_run
 from .resuming import everything_on
 from .saved import checkpoint, learned

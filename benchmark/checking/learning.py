@@ -12,13 +12,13 @@ Curve = list[tuple[int, float]]  # the step and the mean return of each evaluati
 
 
 class Reached(Exception):
-    """Ends a run at the threshold. A bare edition has no --stop-return."""
+    """Ends a run at the threshold."""
 
 
 def smoke_run(script: Script, folder: Path, evaluations: int = 10, **changes: Any) -> Curve:
     """A run on the smoke task, which stops once it reaches the threshold."""
     flags: dict[str, Any] = script.smoke_flags() | {"run_dir": folder, "device": "cpu"} | changes
-    flags |= script.known(eval_every=flags["total_timesteps"] // evaluations)  # a bare edition evaluates at the end
+    flags["eval_every"] = flags["total_timesteps"] // evaluations
     flags["eval_episodes"] = 40 if ":" in flags["env_id"] else 5  # those of our own envs are short
     curve: Curve = []
     log = script.module.Run.log

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from ..scripts import load_script, ours
+from ..core.scripts import load_script, ours
 from . import envs
 from .demonstrations import record_demonstrations
 from .envs.probe import Probe

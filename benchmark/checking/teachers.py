@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..scripts import find_script, load_script
+from ..core.scripts import find_script, load_script
 
 QUICK = "--learning-starts 200 --learning-rate 2e-3 --train-frequency 4 --target-network-frequency 100 --n-step 10"
 QUICK += " --exploration-fraction 0.1 --batch-size 64 --hidden-size 64 --eval-every 500 --stop-return 100"

@@ -27,14 +27,14 @@ def neighbours() -> dict[str, str]:
 
 
 def on_files(files: Any, config: Any) -> Any:
-    """Adds the README as the front page, and all that is made from the scripts."""
+    """Adds the README as the front page, the changelog, and all that is made from the scripts."""
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     pages = {"index.md": readme.replace("](docs/", "](").replace("](LICENSE)", "](LICENSE.txt)")}
     pages["LICENSE.txt"] = (ROOT / "LICENSE").read_text(encoding="utf-8")
+    pages["CHANGELOG.md"] = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").replace("](docs/", "](")
     source_of = scripts()
     for name, source in source_of.items():
         pages[f"algos/{name}.py"] = source
-        pages[f"bare/{name}.md"] = sources.bare_page(name, source)
     for name, neighbour in neighbours().items():
         pages[f"diffs/{name}.md"] = sources.diff_page(name, source_of[name], neighbour, source_of[neighbour])
     for path, content in pages.items():
@@ -51,8 +51,9 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
         markdown = equations.beside_code(markdown, ROOT / "docs" / path, scripts()[path.stem])
     except ValueError as error:
         raise PluginError(str(error)) from error
-    buttons = sources.links(path.stem, neighbours().get(path.stem))
-    markdown = markdown.replace("\n## Equations\n", f"\n{buttons}\n\n## Equations\n")
+    if neighbour := neighbours().get(path.stem):
+        button = sources.diff_button(path.stem, neighbour)
+        markdown = markdown.replace("\n## Equations\n", f"\n{button}\n\n## Equations\n")
     return markdown.replace("](../../algos/", "](../algos/")
 
 

@@ -1,9 +1,10 @@
-"""The pages that are made from a script: its bare edition, and its diff from the script that is read before it."""
+"""The page that is made from a script: its diff from the script that is read before it."""
 
+import ast
 import difflib
 import re
 
-from ..bare.derive import DIVIDER, bare_edition, split_at_imports
+from ..core.scripts import DIVIDER
 
 FRONT_MATTER = "---\nsearch:\n  exclude: true\nhide:\n  - toc\n---\n"
 
@@ -15,13 +16,10 @@ def neighbours(course: str) -> dict[str, str]:
 
 def algorithm_lines(source: str) -> list[str]:
     """Down to the divider, without the header and the imports."""
-    header, algorithm = split_at_imports(DIVIDER.split(source)[0])
-    return (header[header.index('"""') :] + algorithm).rstrip().splitlines()
-
-
-def bare_page(name: str, source: str) -> str:
-    intro = f"`plainrl copy {name} read.py --bare` writes this file. [Back to the algorithm](../algorithms/{name}.md)."
-    return f'{FRONT_MATTER}# {name}.py, bare\n\n{intro}\n\n````python linenums="1"\n{bare_edition(source)}````\n'
+    lines = DIVIDER.split(source)[0].rstrip().splitlines()
+    docstring, *body = ast.parse(source).body
+    imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+    return lines[docstring.lineno - 1 : docstring.end_lineno] + lines[imports[-1].end_lineno :]
 
 
 def diff_page(name: str, source: str, neighbour: str, neighbours_source: str) -> str:
@@ -33,8 +31,5 @@ def diff_page(name: str, source: str, neighbour: str, neighbours_source: str) ->
     return f"{FRONT_MATTER}# From {neighbour}.py to {name}.py\n\n{intro}\n\n````diff\n" + "\n".join(lines) + "\n````\n"
 
 
-def links(name: str, neighbour: str | None) -> str:
-    buttons = [f"[Read the bare edition](../bare/{name}.md)"]
-    if neighbour:
-        buttons.append(f"[The diff from {neighbour}.py](../diffs/{name}.md)")
-    return " ".join(f"{button}{{ .md-button }}" for button in buttons)
+def diff_button(name: str, neighbour: str) -> str:
+    return f"[The diff from {neighbour}.py](../diffs/{name}.md){{ .md-button }}"

@@ -1,1 +1,1 @@
-"""The parts of report.py."""
+"""`plainrl report`: from runs to learning curves and tables."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..configs import parse_object
+from ..core.configs import parse_object
 from .run import ReportError, Run
 from .sheets import read_sheet
 from .text import from_cell, write_csv

@@ -1,1 +1,1 @@
-"""The parts of sweep.py and sweep_task.py."""
+"""`plainrl sweep` and `plainrl tune`, here or on Slurm."""

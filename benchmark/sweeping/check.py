@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..configs import read_config
-from ..scripts import load_script
-from ..words import suggestion
+from ..core.configs import read_config
+from ..core.scripts import load_script
+from ..core.words import suggestion
 from .job import Job, SweepError
 
 

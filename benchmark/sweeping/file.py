@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import scripts
-from ..configs import MAX_DEPTH, TOO_DEEP, too_deep
-from ..words import suggestion
+from ..core import scripts
+from ..core.configs import MAX_DEPTH, TOO_DEEP, too_deep
+from ..core.words import suggestion
 from .job import Job, SweepError
 
 EXPERIMENTS = Path(__file__).resolve().parent.parent / "experiments"

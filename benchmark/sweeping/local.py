@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .. import console
+from ..core import console
 from .job import STOP_SIGNALS, Job, caught_signals, last_line
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from ..console import say
+from ..core.console import say
 from .file import check_keys
 from .job import Job, SweepError
 

@@ -1,1 +1,1 @@
-"""Editions of a script for students: with its equations left empty, or with a mistake to find."""
+"""`plainrl copy` and `plainrl mark`: copies of a script, exercises, and their marking."""

@@ -1,11 +1,9 @@
-"""Bare editions with one mistake each. None crashes, and each shows in the logged curves.
+"""Copies of a script with one mistake each. None crashes, and each shows in the logged curves.
 
 This file holds the answers to the course's "find the bug" exercises.
 """
 
 from pathlib import Path
-
-from ..bare.derive import bare_edition
 
 # For each script, in their numbers' order: the right text, and the wrong one.
 BUGS = {
@@ -28,7 +26,7 @@ def bug_edition(path: Path, number: int) -> str:
         choices = "; ".join(f"{name} {', '.join(map(str, range(1, len(own) + 1)))}" for name, own in BUGS.items())
         raise ValueError(f"{path.stem} has no bug {number}. There are: {choices}")
     right, wrong = bugs[number - 1]
-    source = bare_edition(path.read_text(encoding="utf-8"))
+    source = path.read_text(encoding="utf-8")
     if source.count(right) != 1:
         raise ValueError(f"{path} has been edited where bug {number} goes")
     return source.replace(right, wrong).replace('"""\n\nimport', f"{NOTE}\nimport", 1)

@@ -1,4 +1,4 @@
-"""A script's bare edition with its equation functions emptied, and the checks that mark them."""
+"""A script with its equation functions emptied, and the checks that mark them."""
 
 import ast
 import dataclasses
@@ -6,13 +6,12 @@ import re
 import textwrap
 from pathlib import Path
 
-from ..bare.derive import DIVIDER, bare_edition
 from ..checking.checks import Check, equation_checks, exemption
 from ..checking.diagnosis import diagnosed
 from ..checking.planting import defining, definitions
 from ..checking.script import Script
 from ..checking.verdicts import expect
-from ..scripts import ours
+from ..core.scripts import DIVIDER, ours
 from .shapes import observed_shapes
 
 MARKER = "EXERCISE = True"
@@ -85,7 +84,7 @@ def exercise_edition(path: Path) -> str:
     if not names:
         raise ValueError(f"{path.name} has no equation function to leave empty")
     shapes = observed_shapes(script, names)
-    source = bare_edition(script.source)
+    source = script.source
     lines = source.splitlines(keepends=True)
     for name, function in reversed(definitions(source).items()):
         if name in names and isinstance(function, ast.FunctionDef):

@@ -10,8 +10,7 @@ import weakref
 import pytest
 from harness import Command, checkpoint, metrics
 
-from benchmark import play
-from benchmark.bare.derive import bare_edition
+from benchmark.policies import play
 
 pytestmark = pytest.mark.once
 
@@ -67,7 +66,6 @@ def test_a_script_pasted_into_a_notebook_trains_and_an_interrupt_leaves_the_agen
         assert "Stopped and saved" in run(script.source, interrupt_at="training at step 0")
         assert run("print(agent.act(make_env(Args()).reset()[0]).shape)") == "(3,)\n"
         (folder,) = (tmp_path / "runs").glob("*__sac__1__*")
-        assert "evaluation return" in run(bare_edition(script.source).replace("= 1_000_000", "= 10"))
     assert (folder / "script.py").read_text().strip() == script.source.strip()
     step = checkpoint(folder)["step"]
     continued = Command(folder / "script.py", [f"--run-dir={folder}", f"--total-timesteps={step + 5}"], tmp_path).wait()

@@ -3,7 +3,7 @@
 import pytest
 from harness import OURS
 
-from benchmark import blocks
+from benchmark.core import blocks
 
 
 def test_shared_blocks_are_identical():

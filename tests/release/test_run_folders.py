@@ -12,7 +12,9 @@ from harness import (
     metrics,
 )
 
-from benchmark import play, report_groups, report_read
+from benchmark.policies import play
+from benchmark.reporting import groups as report_groups
+from benchmark.reporting import read as report_read
 
 
 @pytest.mark.slow

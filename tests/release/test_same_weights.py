@@ -3,11 +3,11 @@
 import pytest
 import torch
 from harness import FIXTURES, Script, assert_same_learning, checkpoint, metrics
-from listing import read_listing
 
 from benchmark.checking.resuming import everything_on
 
-RELEASED = read_listing()
+RELEASED = {"a2c", "acktr", "ddpg", "dqfd", "dqn", "dqn_atari", "ppo_atari", "ppo_continuous", "ppo_discrete"}
+RELEASED |= {"ppo_lstm", "rainbow_atari", "reinforce", "sac", "sac_ae", "td3"}
 pytestmark = pytest.mark.slow
 
 

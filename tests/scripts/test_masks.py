@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 from harness import refused
 
-from benchmark import play
+from benchmark.policies import play
 
 pytestmark = pytest.mark.only("mask_logits")
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from harness import BY_NAME, metrics, refused
 
-from benchmark import play
 from benchmark.checking.envs.games import Quiz
+from benchmark.policies import play
 
 pytestmark = pytest.mark.only("Crowd")
 QUIZ = "benchmark.checking.envs.games:Quiz"

@@ -7,7 +7,7 @@ import pytest
 import torch
 from harness import assert_same_run, checkpoint, metrics, plain, refused, spy
 
-from benchmark import play
+from benchmark.policies import play
 
 only = pytest.mark.only
 

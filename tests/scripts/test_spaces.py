@@ -8,7 +8,7 @@ import pytest
 import torch
 from envs import Probe
 
-from benchmark import blocks
+from benchmark.core import blocks
 
 only = pytest.mark.only
 

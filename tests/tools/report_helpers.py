@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from benchmark import report
+from benchmark.reporting import report
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,7 @@ import psutil
 import pytest
 from harness import BY_NAME, FIXTURES
 
-from benchmark import check
-from benchmark.bare.derive import bare_edition
-from benchmark.checking import worker
+from benchmark.checking import check, worker
 from benchmark.checking.checks import RUNS
 from benchmark.checking.results import Journal
 
@@ -153,12 +151,6 @@ def test_a_copy_that_does_not_learn_fails(tmp_path, checked):
 )
 def test_a_stopped_run_that_diverges_has_its_first_difference_named(tmp_path, checked, edits, words):
     assert re.match(f"FAILED: {words}", checked(write_copy(tmp_path, "a2c", *edits), QUICK)["resumes"])
-
-
-def test_a_bare_edition_passes_all_but_resuming_which_does_not_apply(tmp_path, checked):
-    (tmp_path / "bare.py").write_text(bare_edition(BY_NAME["ppo_lstm"].source), encoding="utf-8")
-    results = checked(tmp_path / "bare.py", [run.name for run in RUNS])
-    assert not_ok(results) == {"resumes": "n/a: a bare edition does not resume"} and "learns" in results
 
 
 def test_a_released_script_passes(checked):

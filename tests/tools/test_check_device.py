@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from benchmark import check_device
-from benchmark.checking import devices
+from benchmark.checking import check_device, devices
 
 
 def table(capsys):

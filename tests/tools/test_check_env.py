@@ -8,7 +8,7 @@ import pytest
 from harness import BY_NAME
 from quirks import Steady
 
-from benchmark import check_env
+from benchmark.checking import check_env
 
 
 class CarriesOver(Steady):

@@ -8,7 +8,8 @@ import tomllib
 import pytest
 from harness import BY_NAME, FIXTURES, ROOT, Command, assert_same_learning, checkpoint, to_argv
 
-from benchmark import cli, scripts, words
+from benchmark import cli
+from benchmark.core import scripts, words
 
 MAIN = ROOT / "algos" / "__main__.py"
 
@@ -98,13 +99,6 @@ def test_a_copy_is_the_script_byte_for_byte_and_never_replaces_a_file(tmp_path, 
     assert cli.main(["copy", "mine.py", "second.py"]) == 0
     for name in ("mine.py", "second.py"):
         assert (tmp_path / name).read_bytes() == BY_NAME["sac"].path.read_bytes()
-
-
-def test_a_bare_copy_is_the_bare_edition(tmp_path):
-    from benchmark.bare.derive import bare_edition
-
-    assert cli.main(["copy", "sac", "mine.py", "--bare"]) == 0
-    assert (tmp_path / "mine.py").read_text(encoding="utf-8") == bare_edition(BY_NAME["sac"].source)
 
 
 @pytest.mark.parametrize(

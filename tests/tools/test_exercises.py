@@ -6,11 +6,11 @@ import csv
 import pytest
 from harness import BY_NAME, Script, board_points
 
-from benchmark import check, copy_script, mark
+from benchmark.checking import check
 from benchmark.checking.planting import definitions
 from benchmark.checking.verdicts import Wrong
-from benchmark.scripts import load_script
-from benchmark.teaching import exercise
+from benchmark.core.scripts import load_script
+from benchmark.teaching import copy_script, exercise, mark
 
 PPO = BY_NAME["ppo_discrete"]
 
@@ -149,8 +149,8 @@ QUICK_SAC = "--env-id=Pendulum-v1 --total-timesteps=700 --learning-starts=100 --
 )
 def test_a_planted_bug_shows_in_its_curve_and_the_sound_script_does_not(tmp_path, name, number, flags, tag, is_sick):
     values = []
-    for edition, extra in {"sick": f"--bug={number}", "sound": "--bare"}.items():
-        assert copy_script.main([name, str(tmp_path / f"{edition}.py"), extra]) == 0
+    for edition, extra in {"sick": [f"--bug={number}"], "sound": []}.items():
+        assert copy_script.main([name, str(tmp_path / f"{edition}.py"), *extra]) == 0
         module = load_script(tmp_path / f"{edition}.py")
         module.train(*module.parse_flags([*flags.split(), f"--run-dir={tmp_path / edition}"]))
         values.append(board_points(tmp_path / edition)[tag][-1][1])

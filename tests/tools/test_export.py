@@ -10,8 +10,8 @@ import torch
 from harness import BY_NAME, FIXTURES, checkpoint
 
 import algos
-from benchmark import export, loading
-from benchmark.exporting.graph import REFUSED
+from benchmark.policies import export, loading
+from benchmark.policies.exporting.graph import REFUSED
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="exporting needs torch 2.9")
 
@@ -118,7 +118,7 @@ def test_a_released_run_is_exported(tmp_path):
 
 
 def test_one_call_gives_a_policy_for_the_envs_own_observations(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "plainrl.benchmark.loading", loading)
+    monkeypatch.setitem(sys.modules, "plainrl.benchmark.policies.loading", loading)
     agent = BY_NAME["ppo_discrete"].train(tmp_path, env_id="FrozenLake-v1", learning_rate=0.1).parts["agent"]
     policy = algos.load(tmp_path)
     assert [policy.act(cell) for cell in range(16)] == agent.act(np.eye(16)).tolist()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from harness import BY_NAME, FIXTURES, ROOT, Command, checkpoint, metrics, to_argv
 
-from benchmark import play
+from benchmark.policies import play
 
 PLAY = ROOT / "benchmark" / "play.py"
 
@@ -304,7 +304,7 @@ def test_watching_films_each_new_best_policy_until_the_run_ends(tmp_path, capsys
         script.module.save(tmp_path / "best.pt", best | {"return": -1.0})  # so that the next one is better
         script.resume(tmp_path, eval_every=0)
 
-    monkeypatch.setattr("benchmark.playing.watching.time.sleep", go_on)
+    monkeypatch.setattr("benchmark.policies.watching.time.sleep", go_on)
     assert scores(capsys, tmp_path, "--watch", "--episodes=1")["video"].endswith("best-96.gif")
     assert sorted(path.name for path in (tmp_path / "videos").iterdir()) == ["best-16.gif", "best-96.gif"]
     assert "must end in .mp4 or .gif" in complaint(capsys, tmp_path, "--watch", "--video=.")

@@ -3,7 +3,7 @@
 import pytest
 from report_helpers import log, no_figures, read_table, summarize, write_run  # noqa: F401
 
-from benchmark import report
+from benchmark.reporting import report
 
 NO_EVALUATIONS = {"eval_episodes": 0, "log_info": ["success"]}
 

@@ -7,7 +7,7 @@ import json
 import pytest
 from report_helpers import no_figures, read_table, summarize, write_run  # noqa: F401
 
-from benchmark import report
+from benchmark.reporting import report
 
 
 def as_text(rows, **dialect):

@@ -6,7 +6,7 @@ import pytest
 from harness import BY_NAME, metrics
 from report_helpers import read_table
 
-from benchmark import report
+from benchmark.reporting import report
 from benchmark.reporting.figures import quantity
 
 

@@ -13,10 +13,10 @@ from slurm_cluster import MAX_ARRAY_SIZE, running_cluster, slurm
 from sweep_helpers import HEAD, VARIANT, configs, wait_until, write_experiment
 from tune_helpers import write_search
 
-from benchmark import tune
-from benchmark.sweep import main
-from benchmark.sweep_task import rank_launcher
+from benchmark.sweeping import tune
 from benchmark.sweeping.file import read_experiment
+from benchmark.sweeping.sweep import main
+from benchmark.sweeping.task import rank_launcher
 
 WAITING = HEAD + "flags.wait-for = 'go'\n" + VARIANT  # each run stays at step 1 until the file `go` exists
 

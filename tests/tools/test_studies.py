@@ -5,7 +5,7 @@ import pytest
 import torch
 from harness import BY_NAME, checkpoint, metrics
 
-from benchmark import study_goals, study_masks, study_values, study_variance
+from benchmark.studies import study_goals, study_masks, study_values, study_variance
 
 
 def test_a_baseline_that_knows_the_return_removes_all_variance(tmp_path):

@@ -12,8 +12,8 @@ import unicodedata
 import pytest
 from sweep_helpers import HEAD, ROOT, SWEEP, VARIANT, configs, wait_until, write_experiment
 
-from benchmark.sweep import main
 from benchmark.sweeping.file import read_experiment
+from benchmark.sweeping.sweep import main
 
 
 @pytest.fixture(autouse=True)
@@ -121,7 +121,7 @@ TOO_MUCH = {
 
 @pytest.mark.parametrize("case", TOO_MUCH)
 def test_a_file_past_a_limit_is_refused_before_any_job_is_made(tmp_path, capsys, monkeypatch, case):
-    monkeypatch.setattr("benchmark.sweep_file.Job", lambda *_: pytest.fail("a job was made"))
+    monkeypatch.setattr("benchmark.sweeping.file.Job", lambda *_: pytest.fail("a job was made"))
     text, message = TOO_MUCH[case]
     assert sweep(tmp_path, HEAD + VARIANT + text) == 2
     assert message in capsys.readouterr().err

@@ -6,7 +6,8 @@ import pytest
 from harness import BY_NAME, metrics
 from report_helpers import no_figures, read_table, summarize  # noqa: F401
 
-from benchmark import play, sweep
+from benchmark.policies import play
+from benchmark.sweeping import sweep
 from benchmark.sweeping.check import check_jobs
 from benchmark.sweeping.file import read_experiment
 

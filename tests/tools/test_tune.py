@@ -11,7 +11,7 @@ from report_helpers import read_table
 from sweep_helpers import wait_until
 from tune_helpers import write_search
 
-from benchmark import sweep, tune
+from benchmark.sweeping import sweep, tune
 
 pytest.importorskip("optuna")
 
@@ -19,7 +19,7 @@ pytest.importorskip("optuna")
 @pytest.fixture(autouse=True)
 def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("benchmark.tuning.worker.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("benchmark.sweeping.tuning.worker.POLL_SECONDS", 0.01)
 
 
 def processes():

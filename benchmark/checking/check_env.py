@@ -1,0 +1,127 @@
+"""Test an env before training on it: Gymnasium's own checker, and what hurts learning or a resumed run.
+
+It plays at random, names each fault with its remedy, and gives a command to start with. The exit status is 1 if there
+is a fault, and 0 if there are only notes.
+"""
+
+import functools
+import statistics
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import gymnasium as gym
+import tyro
+
+from .env_checks.advice import first_command, fitting_scripts, no_script, our_script
+from .env_checks.endings import ending_findings
+from .env_checks.episodes import Episode, Observer, survey
+from .env_checks.findings import Finding, Unusable
+from .env_checks.repeats import first_difference, opening, repeat_findings
+from .env_checks.standard import gymnasium_findings
+from .env_checks.values import reward_findings, scale_findings, space_findings, stray_findings
+
+
+@dataclass
+class Flags:
+    env_id: tyro.conf.Positional[str]  # a Gymnasium id, my_module:MyEnv-v0, or my_module:name of a class or function
+    env_kwargs: str = "{}"  # a JSON object for the env's constructor
+    env_wrappers: list[str] = field(default_factory=list)  # each module:name, with a JSON object after it if need be
+    steps: int = 5000  # of random play; the checks then repeat up to three quarters as many
+    seconds: float = 20.0  # end the random play after this long, if the env is slow
+
+
+@dataclass
+class Report:
+    """Filled as the checks go, so that one which cannot finish loses nothing of the others."""
+
+    facts: dict[str, str] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    scripts: list[str] = field(default_factory=list)
+
+
+def env_flags(flags: Flags) -> list[str]:
+    """The env as a script's command line names it."""
+    words = ["--env-id", flags.env_id]
+    if flags.env_kwargs != "{}":
+        words += ["--env-kwargs", flags.env_kwargs]
+    if flags.env_wrappers:
+        words += ["--env-wrappers", *flags.env_wrappers]
+    return words
+
+
+def describe_play(episodes: list[Episode]) -> dict[str, str]:
+    steps = sum(map(len, episodes))
+    ended = [episode for episode in episodes if episode.terminated or episode.truncated]
+    facts = {"random play": f"{steps:,} steps"}
+    if ended:
+        length = statistics.fmean(map(len, ended))
+        score = sum(sum(episode.rewards) for episode in ended) / len(ended)
+        facts["random play"] += f"; episodes {len(ended):,}, mean length {length:,.1f}, mean return {score:.4g}"
+        if ended[0].last_info:
+            facts["last info"] = ", ".join(map(str, ended[0].last_info))
+    speed = steps / sum(episode.seconds for episode in episodes)
+    facts["speed"] = f"{speed:,.{0 if speed >= 10 else 2}f} steps a second in one env, resets included"
+    return facts
+
+
+def examine(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
+    with make() as env:
+        report.facts["observations"] = str(env.observation_space)
+        report.facts["actions"] = str(env.action_space)
+        observer = Observer(env.observation_space)
+        episodes = survey(env, observer, flags.steps, flags.seconds)
+        report.facts |= describe_play(episodes)
+        report.findings += space_findings(env.observation_space, observer)
+        report.findings += stray_findings(observer, episodes)
+        report.findings += scale_findings(observer, episodes)
+        report.findings += reward_findings(episodes)
+        report.findings += ending_findings(episodes)
+        repeated = opening(episodes)
+        on_used_env = first_difference(env, observer, repeated)
+        report.findings += gymnasium_findings(env)
+        scripts = fitting_scripts(env, any(episode.masked for episode in episodes))
+        if not scripts:
+            report.findings.append(no_script(env.action_space))
+    report.findings += repeat_findings(make, observer, repeated, on_used_env)
+    report.scripts = scripts
+
+
+def show(report: Report, flags: Flags) -> None:
+    for name, fact in report.facts.items():
+        print(f"{name:<14}{fact}")
+    for finding in sorted(report.findings, key=lambda finding: not finding.fault):
+        print(f"\n{finding}")
+    faults = sum(finding.fault for finding in report.findings)
+    print(f"\n{flags.env_id}: {faults or 'no'} {'fault' if faults == 1 else 'faults'} found.")
+    if report.scripts:
+        print(f"Scripts that fit: {', '.join(report.scripts)}. Start with:")
+        print(first_command(report.scripts[0], env_flags(flags), report.findings))
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = [word for word in (sys.argv[1:] if argv is None else argv) if word != "--env-id"]  # the scripts' habit
+    flags = tyro.cli(Flags, args=words, description=__doc__)
+    script = our_script("ppo_atari")  # every script makes a user's env in the same way, and this one knows Atari's ids
+    try:
+        script.require(flags.steps >= 1, f"--steps must be at least 1, not {flags.steps}.")
+        script.require(flags.seconds > 0, f"--seconds must be above 0, not {flags.seconds}.")
+        args, _ = script.parse_flags(env_flags(flags))
+    except script.RunError as error:
+        print(error, file=sys.stderr)
+        return error.status
+    report = Report()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="gymnasium")  # its checker repeats them, and they become notes
+            examine(functools.partial(script.gym_make, args), flags, report)
+    except Unusable as error:
+        report.findings.append(error.finding)
+    except script.RunError as error:
+        report.findings.append(Finding(str(error)))
+    except Exception:
+        report.findings.append(Finding(traceback.format_exc().strip(), "Mend this, and check again."))
+    show(report, flags)
+    return int(any(finding.fault for finding in report.findings))

@@ -1,0 +1,66 @@
+"""Which scripts fit an env, and a command to start with."""
+
+import functools
+from types import ModuleType
+
+import gymnasium as gym
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+from ...core.scripts import find_script, load_script
+from ...core.words import command_line
+from .findings import Finding
+from .spaces import is_image, leaves
+
+ANY_ACTION = ["ppo_lstm", "a2c", "acktr", "reinforce"]
+ATARI = ["ppo_atari", "dqn_atari", "rainbow_atari"]
+
+
+def fitting_scripts(env: gym.Env, masked: bool) -> list[str]:
+    """Those that see the whole observation and can act in the env, with the one to try first, a PPO, in front."""
+    space = env.action_space
+    continuous = isinstance(space, Box) and space.low.dtype.kind == "f"
+    bounded = isinstance(space, Box) and continuous and space.is_bounded()
+    if not continuous and not isinstance(space, Discrete | MultiDiscrete | MultiBinary):
+        return []
+    if masked:
+        return ["ppo_masked"]
+    observed = env.observation_space
+    if any(is_image(part) for _, part in leaves(observed)):
+        if type(env.unwrapped).__name__ == "AtariEnv" and isinstance(space, Discrete):
+            return ATARI
+        one_image = isinstance(observed, Box) and len(observed.shape) <= 3 and observed.is_bounded()
+        return ["ppo_vision", "sac_ae"] if bounded and one_image else ["ppo_vision"]
+    if bounded:
+        return ["ppo_continuous", "sac", "td3", "ddpg", *ANY_ACTION]
+    if continuous:
+        return ["ppo_continuous", *ANY_ACTION]
+    if isinstance(space, Discrete):
+        return ["ppo_discrete", "dqn", *ANY_ACTION]
+    return ["ppo_discrete", *ANY_ACTION]
+
+
+def no_script(space: gym.Space) -> Finding:
+    remedy = "Offer a Box of floats, Discrete or MultiDiscrete in a gymnasium.ActionWrapper, named in --env-wrappers."
+    return Finding(f"No script can act in {space}.", remedy)
+
+
+@functools.cache
+def our_script(name: str) -> ModuleType:
+    return load_script(find_script(name))
+
+
+def first_command(script: str, env_flags: list[str], findings: list[Finding]) -> str:
+    """`env_flags` ends with the user's --env-wrappers, if there are any, so that a remedy's wrapper can join them."""
+    words = ["plainrl", script, *env_flags]
+    defaults = our_script(script).Args()
+    for finding in findings:
+        if finding.wrapper:
+            if "--env-wrappers" not in words:
+                words.append("--env-wrappers")
+            words += finding.wrapper
+    if any(finding.norm_obs for finding in findings) and not getattr(defaults, "norm_obs", True):
+        words.append("--norm-obs")
+    if any(finding.one_env for finding in findings):
+        words += ["--num-envs", "1", "--eval-episodes", "0"]
+        words += ["--num-steps", str(defaults.num_envs * defaults.num_steps)]  # a rollout of the usual size
+    return command_line(words)

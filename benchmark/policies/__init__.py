@@ -1,0 +1,1 @@
+"""A trained policy: `plainrl.load`, `plainrl play` and `plainrl export`."""

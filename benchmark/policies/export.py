@@ -1,0 +1,100 @@
+"""Write a run's policy as a file that needs no PlainRL: the env's observation goes in, and its action comes out.
+
+The file is checked against the agent on real episodes before it is kept. This runs the folder's script.py, so export
+only from folders that you trust.
+"""
+
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from ..core.words import user_path
+from .exporting import formats
+from .exporting.graph import Graph
+from .exporting.verify import blank_state, record, verify
+from .loading import Policy
+from .outputs import PlayError, prepare_rendering
+
+GYMNASIUMS_OWN = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")  # wrappers that leave observations alone
+PREPARATION_FLAGS = ("screen_size", "frame_stack", "action_repeat", "frame_skip")
+
+
+@dataclass
+class Flags:
+    run_dir: tyro.conf.Positional[Path]  # the run's folder
+    file: tyro.conf.Positional[Path]  # the new file: policy.onnx, or policy.pt2 for torch.export
+    best: bool = False  # the policy of the best evaluation, not the latest
+
+
+def preparation(policy: Policy) -> list[str]:
+    """What lies between the bare env and the file, innermost first. Whoever uses the file must do the same."""
+    steps: list[str] = []
+    with policy.make_env() as outermost:
+        env: Any = outermost
+        while hasattr(env, "env"):
+            name = type(env).__name__
+            if name not in GYMNASIUMS_OWN:
+                summary = (type(env).__doc__ or "").strip().partition("\n")[0]
+                steps.insert(0, f"{name}, which gives the shape {env.observation_space.shape}. {summary}".strip())
+            env = env.env
+    return steps
+
+
+def describe(policy: Policy, graph: Graph) -> dict[str, Any]:
+    inputs = {part.name: f"{part.space.dtype} {['batch', *part.space.shape]}" for part in graph.reshape.inputs}
+    outputs = ["action"]
+    if graph.state_shape:
+        inputs["state"] = f"float32 {['batch', *graph.state_shape]}: zeros as an episode begins, and then next_state"
+        outputs.append("next_state")
+    return {
+        "env_id": policy.args.env_id,
+        "step": policy.step,
+        "inputs": inputs,
+        "outputs": outputs,
+        "preparation": preparation(policy),
+        "settings": {name: value for name, value in vars(policy.args).items() if name in PREPARATION_FLAGS},
+    }
+
+
+def export(policy: Policy, path: Path) -> list[str]:
+    """Returns the lines to print. The file appears only once it has passed."""
+    graph = Graph(policy)
+    description = describe(policy, graph)
+    trace = record(policy, graph)
+    examples = [*(column[:3] for column in trace.inputs), *blank_state(graph, 3)]
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, formats.quietly():
+        draft = Path(folder, path.name)
+        try:
+            formats.write(graph, examples, description, draft)
+            run = formats.runner(draft)
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+            raise PlayError(f"Cannot export this agent as {path.suffix}: {cause}", 1) from error
+        largest = verify(run, graph, trace)
+        draft.replace(path)
+    lines = [f"Wrote {path}. In {len(trace.actions)} real steps it differs from the agent by at most {largest:.1g}."]
+    lines += [f"input {name}: {form}" for name, form in description["inputs"].items()]
+    lines.append(f"outputs: {', '.join(description['outputs'])}")
+    lines += [f"Not in the file: {step}" for step in description["preparation"]]
+    lines += [f"{name}: {value}" for name, value in description["settings"].items()]
+    return lines
+
+
+def main(argv: list[str] | None = None) -> int:
+    flags = tyro.cli(Flags, args=argv, description=__doc__)
+    path = user_path(flags.file)
+    prepare_rendering(needs_window=False)
+    try:
+        formats.require_format(path)
+        if path.exists() or not os.access(path.parent, os.W_OK):
+            raise PlayError(f"Cannot write {path}. Name a new file, in a folder that exists.")
+        print("\n".join(export(Policy(flags.run_dir, flags.best), path)))
+    except PlayError as error:
+        print(error, file=sys.stderr)
+        return error.status
+    return 0

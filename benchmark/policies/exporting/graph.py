@@ -1,0 +1,122 @@
+"""An agent's `act` as one torch module: the parts that the scripts do in NumPy are rebuilt around its network."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from ..loading import Policy
+from ..outputs import PlayError
+from .inputs import Reshape
+
+REFUSED = {
+    "dqn_multiagent": "it has a network for each group, and agents that come and go",
+    "actor_mimic": "it plays several games, each with inputs and actions of its own",
+    "a2c_hierarchical": "it counts steps to know when to choose a new code",
+}
+
+
+class Standardize(nn.Module):
+    """A Normalizer's statistics, in float64 as there."""
+
+    def __init__(self, normalizer: Any) -> None:
+        super().__init__()
+        self.mean: Tensor = nn.Buffer(torch.tensor(normalizer.mean))
+        self.spread: Tensor = nn.Buffer(torch.tensor(normalizer.std + 1e-4))
+        self.is_mask: Tensor = nn.Buffer(torch.tensor(getattr(normalizer, "is_mask", False)))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        standard = ((obs.double() - self.mean) / self.spread).float().clamp(-10, 10)
+        return torch.where(self.is_mask, obs.float(), standard)
+
+
+class ToBox(nn.Module):
+    """Measures the agent's own map onto the env's actions, as a line through two points. So a copy's works too."""
+
+    def __init__(self, to_env: Callable, space: Box) -> None:
+        super().__init__()
+        low, high = (to_env(np.full(space.low.size, x)).astype(np.float64) for x in (0.25, 0.75))
+        self.slope: Tensor = nn.Buffer(torch.tensor(2 * (high - low)).float())
+        self.offset: Tensor = nn.Buffer(torch.tensor(low - (high - low) / 2).float())
+        self.low: Tensor = nn.Buffer(torch.tensor(space.low).float())
+        self.high: Tensor = nn.Buffer(torch.tensor(space.high).float())
+
+    def forward(self, action: Tensor) -> Tensor:
+        action = self.offset + self.slope * action.reshape(-1, *self.slope.shape)
+        return torch.minimum(torch.maximum(action, self.low), self.high)
+
+
+class ToChoices(nn.Module):
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        start = np.broadcast_to(getattr(space, "start", 0), space.shape)
+        self.start: Tensor = nn.Buffer(torch.tensor(start.copy()).long())
+
+    def forward(self, action: Tensor) -> Tensor:
+        return action.reshape(-1, *self.start.shape) + self.start
+
+
+def find_to_env(agent: Any) -> Callable:
+    if hasattr(agent, "policy"):
+        return agent.policy.to_env
+    return agent.scale if hasattr(agent, "decide") else agent.to_env
+
+
+def choose(agent: Any, obs: Tensor) -> Tensor:
+    """The action without exploration, in the agent's own units. A kind of agent is known by what it has."""
+    if hasattr(agent, "q"):
+        output = agent.q(obs)
+        return (agent.mean(output) if hasattr(agent, "mean") else output).argmax(-1)
+    if hasattr(agent, "decide"):
+        output = obs @ agent.weight.T
+        return agent.choice.mode(output) if agent.choice else output
+    if hasattr(agent, "gaussian"):
+        mean, _ = agent.gaussian(agent.encoder.features(obs) if hasattr(agent, "encoder") else obs)
+        return mean.tanh()
+    if hasattr(agent, "has_kept"):
+        return torch.where(agent.has_kept, agent.deterministic(obs, kept=True), agent.deterministic(obs, kept=False))
+    if not hasattr(agent, "policy"):
+        return agent.actor(obs)
+    if type(agent).forward is not nn.Module.forward:  # one network gives both the policy and the value
+        output, _ = agent(obs)
+        return agent.policy.mode(output)
+    return agent.policy.mode(agent.actor(obs))
+
+
+def remember(lstm: Any, obs: Tensor, state: Tensor) -> Tensor:
+    """One step of an LSTM, written out. The state is (batch, 2, size): the output, and the cell."""
+    input_weight, hidden_weight, input_bias, hidden_bias = lstm.parameters()
+    gates = obs @ input_weight.T + input_bias + state[:, 0] @ hidden_weight.T + hidden_bias
+    take, keep, candidate, show = gates.chunk(4, 1)
+    cell = keep.sigmoid() * state[:, 1] + take.sigmoid() * candidate.tanh()
+    return torch.stack([show.sigmoid() * cell.tanh(), cell], 1)
+
+
+class Graph(nn.Module):
+    """Takes a batch for each of `reshape.inputs`, and gives a batch of actions. A memory goes in and out, last."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        algorithm = policy.script.ALGORITHM
+        if algorithm in REFUSED:
+            raise PlayError(f"Cannot export a run of {algorithm}: {REFUSED[algorithm]}. Use plainrl.load.")
+        self.agent = policy.agent.requires_grad_(False)
+        self.reshape = Reshape(policy)
+        normalizer: Any = getattr(self.agent, "normalizer", None)
+        has_statistics = normalizer is not None and normalizer.count >= 1
+        self.standardize = Standardize(normalizer) if has_statistics else nn.Identity()
+        space = policy.action_space
+        self.to_env = ToBox(find_to_env(self.agent), space) if isinstance(space, Box) else ToChoices(space)
+        self.state_shape = (2, self.agent.lstm.hidden_size) if hasattr(self.agent, "remember") else None
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        obs = self.standardize(self.reshape(*inputs[: len(self.reshape.inputs)]))
+        if obs.dtype != torch.uint8:
+            obs = obs.float()
+        if not self.state_shape:
+            return (self.to_env(choose(self.agent, obs)),)
+        state = remember(self.agent.lstm, obs, inputs[-1])
+        return self.to_env(choose(self.agent, state[:, 0])), state

@@ -1,0 +1,69 @@
+"""Play the agent, and hold an exported file to the same actions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..loading import Policy
+from ..outputs import PlayError
+from .formats import Runner
+from .graph import Graph
+
+STEPS = 200
+EPISODE = 50  # steps at most, so that several starts are seen
+TOLERANCE = 1e-3  # of an action's size; rounding differs from one runtime to another
+TIES = 0.01  # the share of discrete actions that may differ, where two were all but equal
+
+
+class Trace(NamedTuple):
+    inputs: list[np.ndarray]  # for each of the graph's observations, a row for each step
+    actions: np.ndarray
+    firsts: list[bool]  # whether the step begins an episode
+
+
+def record(policy: Policy, graph: Graph) -> Trace:
+    policy.agent.eval_epsilon = 0  # the file is greedy
+    observations: list[list[np.ndarray]] = []
+    actions: list[Any] = []
+    firsts: list[bool] = []
+    with policy.make_env() as env:
+        while len(actions) < STEPS:
+            obs, _ = env.reset(seed=len(actions))
+            policy.reset()
+            for step in range(EPISODE):
+                observations.append([part.of(obs).copy() for part in graph.reshape.inputs])
+                actions.append(policy.act(obs))
+                firsts.append(step == 0)
+                obs, _, terminated, truncated, _ = env.step(actions[-1])
+                if terminated or truncated:
+                    break
+    return Trace([np.array(column) for column in zip(*observations, strict=True)], np.array(actions), firsts)
+
+
+def blank_state(graph: Graph, batch: int) -> list[np.ndarray]:
+    return [np.zeros((batch, *graph.state_shape), np.float32)] if graph.state_shape else []
+
+
+def verify(run: Runner, graph: Graph, trace: Trace) -> float:
+    """Step by step, and then in one batch. Returns the largest difference."""
+    actions = []
+    states = []
+    for step, first in enumerate(trace.firsts):
+        if first:
+            state = blank_state(graph, 1)
+        states.append(state)
+        action, *state = run([*(column[step : step + 1] for column in trace.inputs), *state])
+        actions.append(action[0])
+    batched, *_ = run([*trace.inputs, *(np.concatenate(column) for column in zip(*states, strict=True))])
+    return max(difference(np.array(actions), trace.actions), difference(batched, trace.actions))
+
+
+def difference(actual: np.ndarray, expected: np.ndarray) -> float:
+    remedy = "An edited `act` is more than this tool can follow. Nothing was written."
+    if actual.shape != expected.shape:
+        raise PlayError(f"The file's actions have the shape {actual.shape[1:]}, not {expected.shape[1:]}. {remedy}", 1)
+    errors = np.abs(actual.astype(float) - expected)
+    wrong = ~(errors <= TOLERANCE * (1 + np.abs(expected))).reshape(len(errors), -1).all(1)
+    if wrong.mean() > (0 if expected.dtype.kind == "f" else TIES):
+        raise PlayError(f"The file and the agent act differently in {wrong.sum()} of {len(wrong)} steps. {remedy}", 1)
+    return float(errors.max())

@@ -1,0 +1,197 @@
+"""Score a saved policy on fresh episodes, and watch or record it.
+
+The agent is built from the run's own script.py, so edited copies work too. That RUNS THE FOLDER'S CODE: play only
+folders that you trust.
+
+With --random no run is needed: plainrl play --random --env-id Pendulum-v1 --dataset pendulum/random-v0
+"""
+
+import contextlib
+import dataclasses
+import json
+import re
+import statistics
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tyro
+
+from ..core.configs import parse_object
+from ..core.words import user_path
+from .outcomes import DEFAULT_KEYS, Outcomes
+from .outputs import Demonstrations, PlayError, Video, follow_robot, prepare_rendering, window
+from .policy import Saved, build_agent, folder_script, read_saved
+from .random_policy import Careless, random_policy, script_for_env, untrained
+
+
+@dataclass
+class Flags:
+    run_dir: tyro.conf.Positional[Path | None] = None  # the run's folder; with --random, also a script, or nothing
+    best: bool = False  # play the policy of the best evaluation, not the latest
+    episodes: int = 10  # how many to play
+    seed: int = 0  # chooses the episodes; none was used in training or to pick the best policy
+    env_kwargs: str = "{}"  # a JSON object, laid over the run's own
+    video: Path | None = None  # write the first episode to this .mp4 or .gif file
+    render: bool = False  # show the episodes in a window
+    dataset: str | None = None  # save the episodes as a local Minari dataset with this id, such as expert-v0
+    log_info: tuple[str, ...] | None = None  # keys of an episode's last info to average; default: the run's own
+    random: bool = False  # take random actions, on the env as the run or the script prepares it
+    env_id: str | None = None  # the env, for --random without a run
+    env_wrappers: tuple[str, ...] = ()  # its wrappers, as the scripts take them
+    epsilon: float = 0.0  # the chance of a random action in each step, as for imperfect demonstrations
+    watch: bool = False  # follow a live run, and film each new best policy into its videos folder
+    random_groups: tuple[str, ...] = ()  # for a run of many agents: these groups act at random
+
+    def __post_init__(self) -> None:
+        if self.run_dir:
+            self.run_dir = user_path(self.run_dir)
+        if self.video:
+            self.video = user_path(self.video)
+
+
+def check_flags(flags: Flags) -> None:
+    if flags.random and flags.best:
+        raise PlayError("--random and --best each choose the policy. Leave one out.")
+    if not flags.run_dir and not (flags.random and flags.env_id):
+        raise PlayError("Name a run's folder. To act at random without one, give --random and --env-id.")
+    if (flags.env_id or flags.env_wrappers) and flags.run_dir and flags.run_dir.is_dir():
+        raise PlayError("A run has its own env. --env-id and --env-wrappers are for --random without a run.")
+    if not 0 <= flags.epsilon <= 1:
+        raise PlayError(f"--epsilon must be between 0 and 1, not {flags.epsilon}.")
+    if flags.episodes < 1:
+        raise PlayError(f"--episodes must be at least 1, not {flags.episodes}.")
+    try:
+        parse_object(flags.env_kwargs, "--env-kwargs")
+    except ValueError as error:
+        raise PlayError(f'{error}. It takes the likes of {{"wind": false}}.') from error
+
+
+def play(flags: Flags) -> dict[str, float]:
+    check_flags(flags)
+    if flags.video or flags.render:
+        prepare_rendering(flags.render)
+    script = folder_script(flags.run_dir) if flags.run_dir and not flags.random else script_for_env(flags.run_dir)
+    try:
+        returns, figures = play_episodes(script, flags)
+    except script.RunError as error:
+        raise PlayError(str(error), error.status) from error
+    for key in flags.log_info or ():
+        if key not in figures:
+            print(f"Warning: no episode ended with {key!r} in its info.", file=sys.stderr)
+    scores = {
+        "mean": statistics.fmean(returns),
+        "std": statistics.pstdev(returns),
+        "min": min(returns),
+        "median": statistics.median(returns),
+        "max": max(returns),
+        "episodes": len(returns),
+    }
+    return scores | {f"eval/{key}": mean for key, mean in figures.items()}
+
+
+def watch(flags: Flags) -> None:
+    """--video gives the films' folder, name and format. Each has its policy's step after the name."""
+    from .watching import best_steps
+
+    if not flags.run_dir or flags.random or flags.dataset:
+        raise PlayError("--watch needs a run's folder, and goes with neither --random nor --dataset.")
+    prepare_rendering(flags.render)
+    script = folder_script(flags.run_dir)
+    pattern = flags.video or flags.run_dir / "videos" / "best.gif"
+    if pattern.suffix.lower() not in (".gif", ".mp4"):
+        raise PlayError(f"--video must end in .mp4 or .gif, not {pattern}.")
+    if not script.read_config(flags.run_dir)["options"].eval_episodes:
+        raise PlayError(f"{flags.run_dir} makes no evaluations, so it will have no best policy.")
+    if not flags.video:
+        pattern.parent.mkdir(exist_ok=True)
+    print(f"Watching {flags.run_dir} until its run finishes. Ctrl-C ends the watch, and not the run.", flush=True)
+    for step in best_steps(script, flags.run_dir):
+        video = pattern.with_stem(f"{pattern.stem}-{step}")
+        if video.exists():
+            print(f"{video} is there already.", flush=True)
+            continue
+        scores = play(dataclasses.replace(flags, best=True, video=video))
+        print(json.dumps(scores | {"video": str(video)}), flush=True)
+
+
+def score(script: ModuleType, flags: Flags) -> list[float]:
+    """Each episode's return."""
+    returns, _ = play_episodes(script, flags)
+    return returns
+
+
+def chosen_policy(script: ModuleType, flags: Flags) -> Saved:
+    if flags.random or not flags.run_dir:
+        return untrained(script, flags.run_dir, flags.env_id, flags.env_wrappers)
+    if flags.best and not (flags.run_dir / "best.pt").exists():
+        raise PlayError(f"{flags.run_dir} has no best.pt, as it has not been evaluated. Leave out --best.")
+    return read_saved(script, flags.run_dir, "best.pt" if flags.best else "checkpoint.pt")
+
+
+def play_episodes(script: ModuleType, flags: Flags) -> tuple[list[float], dict[str, float]]:
+    """Each episode's return, and the mean of each figure from `info`."""
+    saved = chosen_policy(script, flags)
+    args = saved.args
+    args.env_kwargs |= script.parse_json(flags.env_kwargs)
+    if flags.random_groups:
+        script.require(hasattr(args, "random_groups"), "--random-groups is for a run of dqn_multiagent.py.")
+        args.random_groups = [*args.random_groups, *flags.random_groups]
+    keys = getattr(saved.options, "log_info", DEFAULT_KEYS) if flags.log_info is None else flags.log_info
+    script.torch.set_num_threads(1)
+    with contextlib.ExitStack() as stack:
+        env = stack.enter_context(open_env(script, args, pictures=bool(flags.video or flags.render)))
+        follow_robot(env.unwrapped)
+        agent: Any
+        if flags.random:
+            agent = random_policy(script, env.action_space, flags.seed)
+        else:
+            agent = build_agent(script, env, args, saved.weights)
+        if flags.epsilon:
+            agent = Careless(agent, random_policy(script, env.action_space, flags.seed), flags.epsilon)
+        outcomes = Outcomes(env, keys)
+        env = outcomes
+        if flags.dataset:
+            demonstrations = Demonstrations(env, flags.dataset)
+            env = demonstrations
+        if flags.video:
+            env = stack.enter_context(Video(env, flags.video))
+        if flags.render:
+            env = stack.enter_context(window(env))
+        seed = script.stream_seed(flags.seed, "play")
+        returns = script.evaluate(agent, env, flags.episodes, seed, saved.options.eval_max_steps)
+        script.require(script.np.isfinite(returns).all(), "The env's reward is NaN or infinite.", 1)
+        if flags.dataset:
+            steps = demonstrations.save()
+            print(f"Saved {steps} steps as the Minari dataset {flags.dataset}.")
+    policy = "A random policy" if flags.random else f"The policy of step {saved.step:,}"
+    print(f"{policy} on {args.env_id}:")
+    return returns, outcomes.means()
+
+
+def open_env(script: ModuleType, args: Any, pictures: bool) -> Any:
+    if not pictures:
+        return script.make_env(args)
+    try:
+        return script.make_env(args, render_mode="rgb_array")
+    except TypeError as error:
+        if not re.search("keyword argument 'render_mode'|takes no arguments", str(error)):
+            raise
+        raise PlayError(f"{args.env_id} cannot draw itself: its constructor takes no render_mode.") from error
+
+
+def main(argv: list[str] | None = None) -> int:
+    flags = tyro.cli(Flags, args=argv, description=__doc__)
+    try:
+        if flags.watch:
+            watch(flags)
+        else:
+            print(json.dumps(play(flags)))
+    except PlayError as error:
+        print(error, file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""The measurements behind the manual: speed, and comparisons with peers."""
