@@ -64,18 +64,18 @@ nav:
           - algorithms/td7.md
           - algorithms/sac.md
           - algorithms/sac_ae.md
-      - Hard rewards:
+      - Sparse and noisy rewards:
           - algorithms/sac_her.md
           - algorithms/ppo_icm.md
           - algorithms/a2c_hierarchical.md
           - algorithms/a2c_reward_estimation.md
           - algorithms/dqn_reward_machine.md
-      - From data:
+      - Offline RL and imitation learning:
           - algorithms/iql.md
           - algorithms/gail.md
           - algorithms/a2c_imitation.md
           - algorithms/dqfd.md
-      - Many agents, games or bodies:
+      - Multi-agent and multi-task:
           - algorithms/qmix.md
           - algorithms/dqn_multiagent.md
           - algorithms/actor_mimic.md
@@ -92,7 +92,7 @@ nav:
       - scaling.md
       - from-cleanrl.md
       - CHANGELOG.md
-  - Evidence:
+  - Benchmarks and tests:
       - results.md
       - speed.md
       - testing.md

@@ -1,0 +1,155 @@
+"""Draws the learning curves on each algorithm's page, from the saved baselines and the sources in docs/results.md.
+
+python -m benchmark.manual.pictures
+"""
+
+import csv
+import io
+import re
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+from PIL import Image
+
+from ..reporting.figures import COLOURS, STYLE
+from .tables import CURVES, PAGE, ROOT
+
+Curves = dict[tuple[str, str], dict[str, list[tuple[float, float]]]]  # by label and env, and then by seed
+
+
+class Panel(NamedTuple):
+    task: str  # the title; as in the tables, its first word is part of the env's id
+    labels: list[str]  # of the baselines
+    controls: tuple[str, ...] = ()  # baselines that are drawn without their own sources
+    env: str = ""  # a pattern for the env's id, where the first word does not fit
+
+
+class Source(NamedTuple):
+    label: str
+    task: str
+    step: int
+    name: str
+    score: str
+    comparable: bool
+
+
+CARTPOLE = "CartPole-v1"
+CHEETAH = "HalfCheetah-v4"
+DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
+BREAKOUT = "Breakout, of MinAtar"
+
+# A script that is not named here gets a panel for each env on which it has a baseline of its own name.
+PANELS = {
+    "a2c": [Panel(CHEETAH, ["a2c"]), Panel("Hopper-v4", ["a2c"])],
+    "a2c_hierarchical": [Panel("MountainCar-v0", ["a2c_hierarchical"], ("a2c", "a2c, repeat 8"))],
+    "a2c_imitation": [Panel("Lock", ["a2c_imitation"], ("a2c",))],
+    "a2c_reward_estimation": [Panel(f"{CARTPOLE}, with noise", ["a2c_reward_estimation"], ("a2c, noisy",))],
+    "actor_mimic": [Panel("Breakout and SpaceInvaders", ["actor_mimic"], ("dqn, in turn",), "Breakout|in_turn")],
+    "apex_dqn": [Panel(CARTPOLE, ["apex_dqn, defaults"]), Panel(BREAKOUT, ["apex_dqn"])],
+    "dqfd": [Panel("MountainCar-v0", ["dqfd, defaults"])],
+    "dqn": [Panel(CARTPOLE, ["dqn", "dqn, one minute"])],
+    "dqn_atari": [Panel("PongNoFrameskip-v4", ["dqn_atari", "dqn_atari, raw pixels"])],
+    "dqn_multiagent": [Panel("tiger_deer_v4", ["dqn_multiagent"])],
+    "dqn_reward_machine": [Panel("Office", ["dqn_reward_machine", "dqn_reward_machine, no counterfactuals"])],
+    "gail": [Panel(CHEETAH, ["gail"], ("a2c_imitation, cloning",))],
+    "iql": [Panel(CHEETAH, ["iql", "iql, cloning"])],
+    "ppo_discrete": [Panel(CARTPOLE, ["ppo_discrete"]), Panel("FrozenLake-v1", ["ppo_discrete"])],
+    "ppo_icm": [Panel(DOOR_KEY, ["ppo_icm"], ("ppo_discrete",))],
+    "ppo_lstm": [Panel("Recall", ["ppo_lstm"]), Panel(CARTPOLE, ["ppo_lstm, defaults"])],
+    "ppo_masked": [Panel("Taxi-v4", ["ppo_masked"], ("ppo_discrete",))],
+    "ppo_morphology": [Panel("Arm, 2 to 4 links", ["ppo_morphology"], ("ppo_continuous, padded",))],
+    "ppo_vision": [Panel(DOOR_KEY, ["ppo_vision"], ("ppo_discrete",))],
+    "pqn": [Panel(CARTPOLE, ["pqn"]), Panel("Acrobot-v1", ["pqn"]), Panel(BREAKOUT, ["pqn, MinAtar"])],
+    "qmix": [Panel("Foraging-5x5-2p-1f-v3", ["qmix"])],
+    "reinforce": [Panel(CARTPOLE, ["reinforce, defaults"])],
+    "sac": [Panel("Hopper-v4", ["sac, whole run"]), Panel("Hopper-v4", ["sac, longer"]), Panel(CHEETAH, ["sac"])],
+    "sac_her": [Panel("PointMaze_UMaze-v3", ["sac_her", "sac_her, no hindsight"])],
+    "td7": [Panel(CHEETAH, ["td7"], ("td3", "sac"))],
+}
+
+
+def first_word(text: str) -> str:
+    return re.findall(r"\w+", text)[0]
+
+
+def read_curves() -> Curves:
+    curves: Curves = {}
+    with CURVES.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            seeds = curves.setdefault((row["exp_name"], row["env_id"]), {})
+            seeds.setdefault(row["seed"], []).append((float(row["step"]), float(row["return"])))
+    return curves
+
+
+def read_sources(page: str) -> list[Source]:
+    """The rows of the tables whose columns are Script, Task, Steps, Source, Score and Comparable."""
+    rows = re.findall(r"^\| (`.*) \| (.*) \| ([\d,]+) \| (.*) \| (.*) \| (yes|no: .*) \|$", page, re.M)
+    return [
+        Source(re.sub(r"`|\.py", "", script), task, int(step.replace(",", "")), name, score, verdict == "yes")
+        for script, task, step, name, score, verdict in rows
+    ]
+
+
+def draw_baseline(axes: Axes, label: str, seeds: list[np.ndarray], colour: str) -> None:
+    """Seeds may be evaluated a few steps apart, so each is read at the steps of the first."""
+    steps = seeds[0][:, 0]
+    returns = np.array([np.interp(steps, *points.T) for points in seeds])
+    returns[:, -1] = [points[-1, 1] for points in seeds]
+    mean = returns.mean(axis=0)
+    decimals = sum(abs(mean[-1]) < limit for limit in (9, 100))
+    entry = f"{label}, 1 seed: {mean[-1]:,.{decimals}f}"
+    if len(seeds) > 1:
+        deviation = returns.std(axis=0, ddof=1)
+        axes.fill_between(steps, mean - deviation, mean + deviation, color=colour, alpha=0.2, linewidth=0)
+        entry = f"{label}, {len(seeds)} seeds: {mean[-1]:,.{decimals}f} ± {deviation[-1]:,.{decimals}f}"
+    axes.plot(steps, mean, color=colour, marker="o", markevery=[-1], label=entry)
+
+
+def draw_panel(axes: Axes, panel: Panel, curves: Curves, sources: list[Source]) -> None:
+    word = first_word(panel.task)
+    for label, colour in zip([*panel.labels, *panel.controls], COLOURS, strict=False):
+        (key,) = [(name, env_id) for name, env_id in curves if name == label and re.search(panel.env or word, env_id)]
+        draw_baseline(axes, label, [np.array(points) for points in curves[key].values()], colour)
+    others = [source for source in sources if source.label in panel.labels and first_word(source.task) == word]
+    for source, marker in zip(others, "Ds^vP<>", strict=False):
+        score = float(source.score.split()[0].replace(",", ""))
+        entry = f"{source.name}: {source.score}" + ("" if source.comparable else ", not comparable")
+        face = "black" if source.comparable else "none"
+        axes.plot(source.step, score, marker, color="black", markerfacecolor=face, markersize=5, label=entry)
+    axes.set_title(panel.task)
+    axes.set_xlim(left=-0.02 * axes.get_xlim()[1])
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.legend(loc="upper left", bbox_to_anchor=(-0.17, -0.25), handlelength=1.4, handletextpad=0.4)
+
+
+def draw(name: str, curves: Curves, sources: list[Source]) -> Figure:
+    own = [Panel(env_id.split(":")[-1], [name]) for label, env_id in curves if label == name]
+    panels = PANELS.get(name, own)
+    figure = Figure(figsize=(3.3 * len(panels), 1.9))
+    for index, panel in enumerate(panels):
+        axes = figure.add_axes((index / len(panels), 0, 0.82 / len(panels), 1))
+        draw_panel(axes, panel, curves, sources)
+        axes.set_xlabel("Updates" if name == "iql" else "Environment steps")
+    figure.axes[0].set_ylabel("Evaluation return, mean ± s.d.")
+    return figure
+
+
+def main() -> None:
+    curves = read_curves()
+    sources = read_sources(PAGE.read_text(encoding="utf-8"))
+    for name in sorted({first_word(label) for label, _ in curves}):
+        buffer = io.BytesIO()
+        with matplotlib.rc_context(STYLE):
+            draw(name, curves, sources).savefig(buffer, dpi=140, bbox_inches="tight")
+        small = Image.open(buffer).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE)
+        small.save(ROOT / "docs" / "img" / f"{name}.png", optimize=True)
+
+
+if __name__ == "__main__":
+    main()
