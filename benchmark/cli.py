@@ -1,13 +1,12 @@
 """The `plainrl` command: list the scripts, run one, or hand over to a tool. It imports only what was asked for."""
 
 import importlib
-import runpy
 import sys
 from pathlib import Path
 
 from .core.console import prepare_streams, say
 from .core.scripts import ours, summary
-from .core.words import suggestion
+from .core.words import suggestion, user_path
 
 VERSION = "0.2.0"
 
@@ -34,7 +33,11 @@ def overview() -> str:
     scripts = {name: summary(path) for name, path in ours().items()}
     commands = {f"{name} {arguments}".strip(): purpose for name, (_, arguments, purpose) in COMMANDS.items()}
     lines = [f"PlainRL {VERSION}: deep reinforcement learning, one self-contained script per algorithm."]
-    lines += ["", "Scripts, as in: plainrl sac --env-id Pendulum-v1", *two_columns(scripts)]
+    lines += [
+        "",
+        "Scripts, as in: plainrl sac --env-id Pendulum-v1, or plainrl my_sac.py",
+        *two_columns(scripts),
+    ]
     lines += ["", "Commands, as in: plainrl copy sac my_sac.py", *two_columns(commands)]
     lines += ["", "Each takes --help."]
     return "\n".join(lines)
@@ -46,12 +49,9 @@ def two_columns(rows: dict[str, str]) -> list[str]:
 
 
 def run_script(path: Path, argv: list[str]) -> int:
-    """As `python PATH` does, and in this process, so that signals and the exit status are the script's own."""
-    sys.argv = [str(path), *argv]
-    if not sys.flags.safe_path:
-        sys.path[0] = str(path.parent)
-    runpy.run_path(str(path), run_name="__main__")
-    return 0
+    from .running import command
+
+    return command.run_script(path, argv)
 
 
 def run_command(name: str, argv: list[str]) -> int:
@@ -75,9 +75,8 @@ def main(argv: list[str] | None = None) -> int:
         return run_script(scripts[name], words[1:])
     if name in COMMANDS:
         return run_command(name, words[1:])
-    if name.endswith(".py") and Path(name).is_file():
-        say(f"{name} is a file. Run it with python, in place of plainrl.", sys.stderr)
-        return 2
+    if name.endswith(".py") and user_path(name).is_file():
+        return run_script(user_path(name).absolute(), words[1:])
     hint = suggestion(name, [*scripts, *COMMANDS, "--version", "--help"])
     say(f"plainrl has no script or command {name!r}{hint}. Run plainrl alone for the list.", sys.stderr)
     return 2

@@ -1,12 +1,12 @@
 """Wrappers for --env-wrappers that Gymnasium lacks, such as plainrl.benchmark.wrappers:History."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 Step = tuple[Any, Any, bool, bool, dict[str, Any]]
 
@@ -60,6 +60,58 @@ class ChosenRepeat(gym.Wrapper):
             if terminated or truncated:
                 break
         return obs, total, terminated, truncated, info
+
+
+def choice_sizes(space: gym.Space) -> list[int]:
+    """How many values each whole number of an action can take. Raises ValueError if it has any other part."""
+    if isinstance(space, Tuple | Dict):
+        parts = space.values() if isinstance(space, Dict) else space
+        return [size for part in parts for size in choice_sizes(part)]
+    low, high = whole_bounds(space)
+    return [int(last) - int(first) + 1 for first, last in zip(low.flat, high.flat, strict=True)]
+
+
+def whole_bounds(space: gym.Space) -> tuple[np.ndarray, np.ndarray]:
+    """The least action, and the greatest."""
+    if isinstance(space, Discrete):
+        return np.asarray(space.start), np.asarray(space.start + (space.n - 1))
+    if isinstance(space, MultiDiscrete):
+        return space.start, space.start + (space.nvec - 1)
+    if isinstance(space, MultiBinary):
+        return np.zeros(space.shape, int), np.ones(space.shape, int)
+    if isinstance(space, Box) and space.low.dtype.kind in "biu" and space.is_bounded():
+        return space.low, space.high
+    raise ValueError(f"MultiDiscreteActions needs discrete spaces, or a bounded Box of integers, not {space}")
+
+
+def assemble(space: gym.Space, choices: Iterator[int]) -> Any:
+    """The action of the space that the next choices, each counted from 0, stand for."""
+    if isinstance(space, Tuple):
+        return tuple(assemble(part, choices) for part in space)
+    if isinstance(space, Dict):
+        return {key: assemble(part, choices) for key, part in space.items()}
+    low, _ = whole_bounds(space)
+    values = [int(first) + next(choices) for first in low.flat]
+    return values[0] if isinstance(space, Discrete) else np.array(values, space.dtype).reshape(low.shape)
+
+
+class MultiDiscreteActions(gym.ActionWrapper):
+    """Presents a Box of integers, or a Tuple or Dict of discrete spaces, as MultiDiscrete: a choice for each number.
+
+    Where there is just one number to choose, the space is Discrete.
+    """
+
+    MAX_VALUES = 100_000  # over all the choices; a network has an output for each
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        sizes = choice_sizes(env.action_space)
+        if not 0 < sum(sizes) <= self.MAX_VALUES:
+            raise ValueError(f"MultiDiscreteActions takes 1 to {self.MAX_VALUES:,} values in all, not {sum(sizes):,}")
+        self.action_space = Discrete(sizes[0]) if len(sizes) == 1 else MultiDiscrete(sizes)
+
+    def action(self, action: Any) -> Any:
+        return assemble(self.env.action_space, iter(np.ravel(action).tolist()))
 
 
 class History(gym.Wrapper):

@@ -1,6 +1,6 @@
 """Test the scripts on this machine's accelerator, and print a table that you can send us.
 
-Every script trains briefly, is stopped and continued, and moves to the CPU. Six also learn a small task, and are timed.
+Every script trains briefly, is stopped and resumed, and moves to the CPU. Six also learn a small task, and are timed.
 """
 
 import sys

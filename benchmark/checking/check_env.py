@@ -11,11 +11,15 @@ import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+import ale_py
 import gymnasium as gym
 import tyro
 
-from .env_checks.advice import first_command, fitting_scripts, no_script, our_script
+from ..core.configs import parse_object
+from ..core.envs import EnvMistake, look_in_current_folder, make_user_env
+from .env_checks.advice import as_choices, first_command, fitting_scripts, needs_choices, no_script
 from .env_checks.endings import ending_findings
 from .env_checks.episodes import Episode, Observer, survey
 from .env_checks.findings import Finding, Unusable
@@ -52,6 +56,15 @@ def env_flags(flags: Flags) -> list[str]:
     return words
 
 
+def checked_keywords(flags: Flags) -> dict[str, Any]:
+    """Raises ValueError at a bad flag."""
+    if flags.steps < 1:
+        raise ValueError(f"--steps must be at least 1, not {flags.steps}")
+    if not flags.seconds > 0:
+        raise ValueError(f"--seconds must be above 0, not {flags.seconds}")
+    return parse_object(flags.env_kwargs, "--env-kwargs")
+
+
 def describe_play(episodes: list[Episode]) -> dict[str, str]:
     steps = sum(map(len, episodes))
     ended = [episode for episode in episodes if episode.terminated or episode.truncated]
@@ -67,10 +80,18 @@ def describe_play(episodes: list[Episode]) -> dict[str, str]:
     return facts
 
 
+def refuse_normalizer(env: gym.Env) -> None:
+    """At any depth. Its running statistics would also make every episode differ from its repetition."""
+    if env.has_wrapper_attr("obs_rms"):
+        what = "NormalizeObservation learns its statistics in training, and would start afresh in evaluation and play."
+        raise Unusable(what, "Take it out of the env. Use --norm-obs, which is saved with the agent, or a fixed scale.")
+
+
 def examine(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
     with make() as env:
         report.facts["observations"] = str(env.observation_space)
         report.facts["actions"] = str(env.action_space)
+        refuse_normalizer(env)
         observer = Observer(env.observation_space)
         episodes = survey(env, observer, flags.steps, flags.seconds)
         report.facts |= describe_play(episodes)
@@ -82,7 +103,11 @@ def examine(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
         repeated = opening(episodes)
         on_used_env = first_difference(env, observer, repeated)
         report.findings += gymnasium_findings(env)
-        scripts = fitting_scripts(env, any(episode.masked for episode in episodes))
+        masked = any(episode.masked for episode in episodes)
+        scripts = fitting_scripts(env, masked)
+        if not scripts and (wrapped := as_choices(env)):
+            report.findings.append(needs_choices(env.action_space))
+            scripts = fitting_scripts(wrapped, masked)
         if not scripts:
             report.findings.append(no_script(env.action_space))
     report.findings += repeat_findings(make, observer, repeated, on_used_env)
@@ -104,24 +129,23 @@ def show(report: Report, flags: Flags) -> None:
 def main(argv: list[str] | None = None) -> int:
     words = [word for word in (sys.argv[1:] if argv is None else argv) if word != "--env-id"]  # the scripts' habit
     flags = tyro.cli(Flags, args=words, description=__doc__)
-    script = our_script("ppo_atari")  # every script makes a user's env in the same way, and this one knows Atari's ids
     try:
-        script.require(flags.steps >= 1, f"--steps must be at least 1, not {flags.steps}.")
-        script.require(flags.seconds > 0, f"--seconds must be above 0, not {flags.seconds}.")
-        args, _ = script.parse_flags(env_flags(flags))
-    except script.RunError as error:
-        print(error, file=sys.stderr)
-        return error.status
+        keywords = checked_keywords(flags)
+    except ValueError as error:
+        print(f"{error}.", file=sys.stderr)
+        return 2
+    gym.register_envs(ale_py)
+    look_in_current_folder()
     report = Report()
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="gymnasium")  # its checker repeats them, and they become notes
-            examine(functools.partial(script.gym_make, args), flags, report)
+            examine(functools.partial(make_user_env, flags.env_id, keywords, flags.env_wrappers), flags, report)
     except Unusable as error:
         report.findings.append(error.finding)
-    except script.RunError as error:
+    except EnvMistake as error:
         report.findings.append(Finding(str(error)))
     except Exception:
-        report.findings.append(Finding(traceback.format_exc().strip(), "Mend this, and check again."))
+        report.findings.append(Finding(traceback.format_exc().strip(), "Fix this, and check again."))
     show(report, flags)
     return int(any(finding.fault for finding in report.findings))

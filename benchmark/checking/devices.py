@@ -15,7 +15,9 @@ from unittest import mock
 import gymnasium as gym
 import torch
 
+from ..cli import VERSION
 from ..core.scripts import ours
+from ..running.machine import why_no_gpu
 from ..studies.jobs import JOBS
 from .learning import smoke_run
 from .resuming import everything_on
@@ -38,7 +40,7 @@ class Timed(Exception):
 def find_device(name: str) -> str:
     """Unlike a script's --device auto, this also takes an Apple GPU: its speed is what we want to know."""
     if name == "auto" and not (torch.cuda.is_available() or torch.backends.mps.is_available()):
-        reason = Script(ours()["sac"]).module.why_no_gpu() or "none was found."
+        reason = why_no_gpu() or "none was found."
         raise CannotRun(f"torch cannot use an accelerator here: {reason}\n--device cpu tests the CPU.")
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps"
@@ -51,7 +53,7 @@ def find_device(name: str) -> str:
 
 def describe(device: str) -> str:
     card = f" ({torch.cuda.get_device_name(device)})" if device.startswith("cuda") else ""
-    versions = f"PlainRL {Script(ours()['sac']).module.VERSION}, torch {torch.__version__}, gymnasium {gym.__version__}"
+    versions = f"PlainRL {VERSION}, torch {torch.__version__}, gymnasium {gym.__version__}"
     return f"Device {device}{card}; {platform.platform()}; Python {platform.python_version()}; {versions}"
 
 
@@ -88,7 +90,7 @@ class Trials:
                 return f"{'not run' if lacks_package else FAILED}: {one_line(error) or type(error).__name__}"
 
     def resumes(self, script: Script, folder: Path) -> str:
-        """A GPU need not repeat its own sums bit for bit. But if it does, a continued run must too."""
+        """A GPU need not repeat its own sums bit for bit. But if it does, a resumed run must too."""
         flags: dict[str, Any] = everything_on(script) | {"device": self.device, "total_timesteps": 64}
         script.train(folder / "whole", **flags)
         script.train(folder / "cut", stop_at=30, **flags)
@@ -96,10 +98,10 @@ class Trials:
         is_exact = learned(folder / "whole") == learned(folder / "cut")
         if not is_exact:
             script.train(folder / "again", **flags)
-            expect(learned(folder / "whole") != learned(folder / "again"), "a continued run ends differently")
+            expect(learned(folder / "whole") != learned(folder / "again"), "a resumed run ends differently")
         flags.update(device="cpu", total_timesteps=80)
         script.train(folder / "cut", **flags)
-        expect(checkpoint(folder / "cut")["step"] >= 80, "it does not continue on the CPU")
+        expect(checkpoint(folder / "cut")["step"] >= 80, "it does not resume on the CPU")
         return "exactly" if is_exact else "yes, on a device that does not repeat itself"
 
     def learns(self, script: Script, folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""Does a run that was stopped and continued end as one that never stopped? If not, where do they part?"""
+"""Does a run that was stopped and resumed end as one that never stopped? If not, where do they part?"""
 
 from pathlib import Path
 from typing import Any

@@ -1,6 +1,5 @@
 """Reads what a run saved, and compares two runs bit for bit."""
 
-import csv
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,20 +7,22 @@ from typing import Any
 
 import torch
 
+from ..core.checkpoints import read_checkpoint
+from ..core.metrics import all_rows
+
 NOT_LEARNED = {"id", "seconds", "logs", "last_return"}  # a checkpoint's keys that the clock or the options decide
 
 
 def metrics(folder: Path | str, tag: str | None = None) -> list[Any]:
     """(step, tag, value) of every row that does not depend on the clock, or (step, value) of one tag."""
-    with open(Path(folder) / "metrics.csv", newline="", encoding="utf-8") as file:
-        rows = [(int(row["step"]), row["tag"], float(row["value"])) for row in csv.DictReader(file)]
+    rows = [(row.step, row.tag, row.value) for row in all_rows((Path(folder) / "metrics.csv").read_bytes())]
     if tag:
         return [(step, value) for step, name, value in rows if name == tag]
     return [row for row in rows if row[1] != "charts/SPS"]
 
 
 def checkpoint(folder: Path | str, name: str = "checkpoint.pt") -> dict[str, Any]:
-    return torch.load(Path(folder) / name, weights_only=True)
+    return read_checkpoint(Path(folder) / name)
 
 
 def plain(state: Any) -> Any:

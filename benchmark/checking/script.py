@@ -181,5 +181,5 @@ class Script:
         return latest
 
     def resume(self, folder: Path | str) -> Any:
-        """Continues a run from its folder alone, and returns its agent."""
+        """Resumes a run from its folder alone, and returns its agent."""
         return self.module.train(*self.module.parse_flags([f"--run-dir={folder}"]))

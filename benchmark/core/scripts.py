@@ -1,5 +1,6 @@
 """Find an algorithm script, and import it from any path: ours, a user's copy, or a run folder's script.py."""
 
+import functools
 import hashlib
 import re
 import sys
@@ -47,5 +48,15 @@ def load_script(path: Path) -> ModuleType:
     module = ModuleType("plainrl_script_" + hashlib.sha256(bytes(path)).hexdigest()[:12])
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and pickle look the module up by name
-    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    sys.path.insert(0, str(path.parent))  # as when it is run: a copy may import its neighbours
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    finally:
+        sys.path.remove(str(path.parent))
     return module
+
+
+@functools.cache
+def our_script(name: str) -> ModuleType:
+    """Loaded once. Whoever changes a module must load one of their own."""
+    return load_script(find_script(name))

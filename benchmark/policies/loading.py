@@ -5,10 +5,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from ..core.words import user_path
 from .outputs import PlayError
-from .policy import build_agent, folder_script, read_saved
+from .policy import build_agent, open_run, read_saved
 
 # The scripts' wrappers that reshape each observation by itself, and so can be applied without an env.
 RESHAPERS = ("DtypeObservation", "FlattenObservation", "Packed", "Body")
@@ -27,21 +28,22 @@ class Policy:
     """A trained agent that takes the observations of `make_env()`.
 
     Those are the env's own, a Dict or a Discrete one too. Only where the script prepares more than their shape, as
-    with stacked frames, a mask or many agents, are they the prepared ones.
+    with stacked frames, a mask or several agents, are they the prepared ones.
     """
 
     def __init__(self, run_dir: str | Path, best: bool = False) -> None:
         self.run_dir = user_path(Path(run_dir))
-        self.script = folder_script(self.run_dir)
+        setup = open_run(self.run_dir)
+        self.script = setup.script
+        self.args = setup.args
         if best and not (self.run_dir / "best.pt").exists():
             raise PlayError(f"{self.run_dir} has no best.pt, as it has not been evaluated.")
+        saved = read_saved(self.run_dir / ("best.pt" if best else "checkpoint.pt"))
         try:
-            saved = read_saved(self.script, self.run_dir, "best.pt" if best else "checkpoint.pt")
-            with self.script.torch.random.fork_rng(devices=[]), self.script.make_env(saved.args) as prepared:
-                self.agent = build_agent(self.script, prepared, saved.args, saved.weights)
+            with torch.random.fork_rng(devices=[]), self.script.make_env(self.args) as prepared:
+                self.agent = build_agent(setup, prepared, saved)
         except self.script.RunError as error:
             raise PlayError(str(error)) from error
-        self.args = saved.args
         self.step = saved.step
         env, self.reshapers = peel(prepared)
         self.observation_space = env.observation_space

@@ -21,6 +21,13 @@ class PlayError(Exception):
         self.status = status
 
 
+def one_number(value: Any, name: str) -> float:
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise PlayError(f"{name} must be one number, not {str(value)[:80]}.")
+    return float(array.item())
+
+
 def prepare_rendering(needs_window: bool) -> None:
     """Call before an env is made. Without a display, MuJoCo and SDL must be told to draw off screen."""
     if sys.platform != "linux" or any(map(os.environ.get, ["DISPLAY", "WAYLAND_DISPLAY"])):
@@ -66,6 +73,8 @@ def window(env: gym.Env) -> gym.Env:
 class Video(gym.Wrapper):
     """Writes the first episode to a file, at no more than 30 frames a second."""
 
+    MAX_STEPS = 10_000  # if the env has no time limit: a GIF's frames are all held in memory
+
     def __init__(self, env: gym.Env, path: Path) -> None:
         super().__init__(env)
         self.path = path
@@ -79,6 +88,7 @@ class Video(gym.Wrapper):
         rate = env.metadata.get("render_fps") or 30
         self.stride = int(np.ceil(rate / 30))
         self.fps = rate / self.stride
+        self.max_steps = (env.spec and env.spec.max_episode_steps) or self.MAX_STEPS
         self.episodes = 0
         self.steps = 0
         self.writer: Any = None
@@ -91,7 +101,9 @@ class Video(gym.Wrapper):
         return imageio.get_writer(self.path.resolve(), fps=self.fps, macro_block_size=2)
 
     def capture(self) -> None:
-        if self.episodes == 1 and self.steps % self.stride == 0:
+        if self.episodes == 1 and self.steps == self.max_steps + 1:
+            print(f"The video shows only the first {self.max_steps:,} steps of its episode.")
+        if self.episodes == 1 and self.steps <= self.max_steps and self.steps % self.stride == 0:
             frame = picture(self.env)  # first, so that a failure leaves an older file alone
             if self.writer is None:
                 self.writer = self.open_writer()
@@ -147,7 +159,7 @@ class Demonstrations(gym.Wrapper):
         episode = self.episodes[-1]
         episode["observations"].append(np.copy(obs))
         episode["actions"].append(taken)
-        episode["rewards"].append(float(np.asarray(reward).item()))
+        episode["rewards"].append(one_number(reward, "The env's reward"))
         episode["terminations"].append(bool(terminated))
         return obs, reward, terminated, truncated, info
 

@@ -9,6 +9,7 @@ With --random no run is needed: plainrl play --random --env-id Pendulum-v1 --dat
 import contextlib
 import dataclasses
 import json
+import math
 import re
 import statistics
 import sys
@@ -17,14 +18,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 import tyro
 
 from ..core.configs import parse_object
 from ..core.words import user_path
-from .outcomes import DEFAULT_KEYS, Outcomes
+from .episodes import Outcome, info_means, play_episodes
 from .outputs import Demonstrations, PlayError, Video, follow_robot, prepare_rendering, window
-from .policy import Saved, build_agent, folder_script, read_saved
-from .random_policy import Careless, random_policy, script_for_env, untrained
+from .policy import Saved, Setup, build_agent, open_run, read_saved
+from .random_policy import Careless, random_policy, untrained
+
+DEFAULT_KEYS = ("success", "is_success")  # for a run that is older than --log-info
 
 
 @dataclass
@@ -33,6 +37,7 @@ class Flags:
     best: bool = False  # play the policy of the best evaluation, not the latest
     episodes: int = 10  # how many to play
     seed: int = 0  # chooses the episodes; none was used in training or to pick the best policy
+    max_steps: int | None = None  # where an episode is cut; default: the env's time limit, or else --eval-max-steps
     env_kwargs: str = "{}"  # a JSON object, laid over the run's own
     video: Path | None = None  # write the first episode to this .mp4 or .gif file
     render: bool = False  # show the episodes in a window
@@ -42,8 +47,8 @@ class Flags:
     env_id: str | None = None  # the env, for --random without a run
     env_wrappers: tuple[str, ...] = ()  # its wrappers, as the scripts take them
     epsilon: float = 0.0  # the chance of a random action in each step, as for imperfect demonstrations
-    watch: bool = False  # follow a live run, and film each new best policy into its videos folder
-    random_groups: tuple[str, ...] = ()  # for a run of many agents: these groups act at random
+    watch: bool = False  # follow a live run, and record a video of each new best policy in its videos folder
+    random_groups: tuple[str, ...] = ()  # for a multi-agent run: these groups act at random
 
     def __post_init__(self) -> None:
         if self.run_dir:
@@ -63,6 +68,8 @@ def check_flags(flags: Flags) -> None:
         raise PlayError(f"--epsilon must be between 0 and 1, not {flags.epsilon}.")
     if flags.episodes < 1:
         raise PlayError(f"--episodes must be at least 1, not {flags.episodes}.")
+    if flags.max_steps is not None and flags.max_steps < 1:
+        raise PlayError(f"--max-steps must be at least 1, not {flags.max_steps}.")
     try:
         parse_object(flags.env_kwargs, "--env-kwargs")
     except ValueError as error:
@@ -73,11 +80,16 @@ def play(flags: Flags) -> dict[str, float]:
     check_flags(flags)
     if flags.video or flags.render:
         prepare_rendering(flags.render)
-    script = folder_script(flags.run_dir) if flags.run_dir and not flags.random else script_for_env(flags.run_dir)
+    setup = chosen_setup(flags)
     try:
-        returns, figures = play_episodes(script, flags)
-    except script.RunError as error:
+        outcomes = play_policy(setup, flags)
+    except setup.script.RunError as error:
         raise PlayError(str(error), error.status) from error
+    returns = [outcome.total for outcome in outcomes]
+    keys = getattr(setup.options, "log_info", DEFAULT_KEYS) if flags.log_info is None else flags.log_info
+    figures = info_means(outcomes, keys)
+    if cut := sum(outcome.is_cut for outcome in outcomes):
+        figures["cut"] = cut
     for key in flags.log_info or ():
         if key not in figures:
             print(f"Warning: no episode ended with {key!r} in its info.", file=sys.stderr)
@@ -93,22 +105,22 @@ def play(flags: Flags) -> dict[str, float]:
 
 
 def watch(flags: Flags) -> None:
-    """--video gives the films' folder, name and format. Each has its policy's step after the name."""
+    """--video gives the videos' folder, name and format. Each has its policy's step after the name."""
     from .watching import best_steps
 
     if not flags.run_dir or flags.random or flags.dataset:
         raise PlayError("--watch needs a run's folder, and goes with neither --random nor --dataset.")
     prepare_rendering(flags.render)
-    script = folder_script(flags.run_dir)
+    setup = chosen_setup(flags)
     pattern = flags.video or flags.run_dir / "videos" / "best.gif"
     if pattern.suffix.lower() not in (".gif", ".mp4"):
         raise PlayError(f"--video must end in .mp4 or .gif, not {pattern}.")
-    if not script.read_config(flags.run_dir)["options"].eval_episodes:
+    if not setup.options.eval_episodes:
         raise PlayError(f"{flags.run_dir} makes no evaluations, so it will have no best policy.")
     if not flags.video:
         pattern.parent.mkdir(exist_ok=True)
     print(f"Watching {flags.run_dir} until its run finishes. Ctrl-C ends the watch, and not the run.", flush=True)
-    for step in best_steps(script, flags.run_dir):
+    for step in best_steps(flags.run_dir):
         video = pattern.with_stem(f"{pattern.stem}-{step}")
         if video.exists():
             print(f"{video} is there already.", flush=True)
@@ -117,42 +129,38 @@ def watch(flags: Flags) -> None:
         print(json.dumps(scores | {"video": str(video)}), flush=True)
 
 
-def score(script: ModuleType, flags: Flags) -> list[float]:
-    """Each episode's return."""
-    returns, _ = play_episodes(script, flags)
-    return returns
+def chosen_setup(flags: Flags) -> Setup:
+    if flags.run_dir and (flags.run_dir.is_dir() or not flags.random):
+        setup = open_run(flags.run_dir)
+    else:
+        setup = untrained(flags.run_dir, flags.env_id, flags.env_wrappers)
+    setup.args.env_kwargs |= parse_object(flags.env_kwargs, "--env-kwargs")
+    if flags.random_groups:
+        if not hasattr(setup.args, "random_groups"):
+            raise PlayError("--random-groups is for a run of dqn_multiagent.py.")
+        setup.args.random_groups = [*setup.args.random_groups, *flags.random_groups]
+    return setup
 
 
-def chosen_policy(script: ModuleType, flags: Flags) -> Saved:
+def chosen_weights(flags: Flags) -> Saved | None:
     if flags.random or not flags.run_dir:
-        return untrained(script, flags.run_dir, flags.env_id, flags.env_wrappers)
+        return None
     if flags.best and not (flags.run_dir / "best.pt").exists():
         raise PlayError(f"{flags.run_dir} has no best.pt, as it has not been evaluated. Leave out --best.")
-    return read_saved(script, flags.run_dir, "best.pt" if flags.best else "checkpoint.pt")
+    return read_saved(flags.run_dir / ("best.pt" if flags.best else "checkpoint.pt"))
 
 
-def play_episodes(script: ModuleType, flags: Flags) -> tuple[list[float], dict[str, float]]:
-    """Each episode's return, and the mean of each figure from `info`."""
-    saved = chosen_policy(script, flags)
-    args = saved.args
-    args.env_kwargs |= script.parse_json(flags.env_kwargs)
-    if flags.random_groups:
-        script.require(hasattr(args, "random_groups"), "--random-groups is for a run of dqn_multiagent.py.")
-        args.random_groups = [*args.random_groups, *flags.random_groups]
-    keys = getattr(saved.options, "log_info", DEFAULT_KEYS) if flags.log_info is None else flags.log_info
-    script.torch.set_num_threads(1)
+def play_policy(setup: Setup, flags: Flags) -> list[Outcome]:
+    script = setup.script
+    saved = chosen_weights(flags)
+    torch.set_num_threads(1)
     with contextlib.ExitStack() as stack:
-        env = stack.enter_context(open_env(script, args, pictures=bool(flags.video or flags.render)))
+        env = stack.enter_context(open_env(script, setup.args, pictures=bool(flags.video or flags.render)))
         follow_robot(env.unwrapped)
-        agent: Any
-        if flags.random:
-            agent = random_policy(script, env.action_space, flags.seed)
-        else:
-            agent = build_agent(script, env, args, saved.weights)
+        max_steps = flags.max_steps or (env.spec and env.spec.max_episode_steps) or setup.options.eval_max_steps
+        agent = build_agent(setup, env, saved) if saved else random_policy(script, env.action_space, flags.seed)
         if flags.epsilon:
             agent = Careless(agent, random_policy(script, env.action_space, flags.seed), flags.epsilon)
-        outcomes = Outcomes(env, keys)
-        env = outcomes
         if flags.dataset:
             demonstrations = Demonstrations(env, flags.dataset)
             env = demonstrations
@@ -160,15 +168,21 @@ def play_episodes(script: ModuleType, flags: Flags) -> tuple[list[float], dict[s
             env = stack.enter_context(Video(env, flags.video))
         if flags.render:
             env = stack.enter_context(window(env))
+        outcomes = []
         seed = script.stream_seed(flags.seed, "play")
-        returns = script.evaluate(agent, env, flags.episodes, seed, saved.options.eval_max_steps)
-        script.require(script.np.isfinite(returns).all(), "The env's reward is NaN or infinite.", 1)
+        for outcome in play_episodes(script, agent, env, flags.episodes, seed, max_steps):
+            outcomes.append(outcome)
+            if outcome.is_cut:
+                cut = f"Episode {len(outcomes)} was cut after {max_steps:,} steps, so its return is only a part."
+                print(f"{cut} --max-steps sets the cap.", flush=True)
+        if not all(math.isfinite(outcome.total) for outcome in outcomes):
+            raise PlayError("The env's reward is NaN or infinite.", 1)
         if flags.dataset:
             steps = demonstrations.save()
             print(f"Saved {steps} steps as the Minari dataset {flags.dataset}.")
-    policy = "A random policy" if flags.random else f"The policy of step {saved.step:,}"
-    print(f"{policy} on {args.env_id}:")
-    return returns, outcomes.means()
+    policy = f"The policy of step {saved.step:,}" if saved else "A random policy"
+    print(f"{policy} on {setup.args.env_id}:")
+    return outcomes
 
 
 def open_env(script: ModuleType, args: Any, pictures: bool) -> Any:
@@ -176,7 +190,7 @@ def open_env(script: ModuleType, args: Any, pictures: bool) -> Any:
         return script.make_env(args)
     try:
         return script.make_env(args, render_mode="rgb_array")
-    except TypeError as error:
+    except (TypeError, script.RunError) as error:
         if not re.search("keyword argument 'render_mode'|takes no arguments", str(error)):
             raise
         raise PlayError(f"{args.env_id} cannot draw itself: its constructor takes no render_mode.") from error

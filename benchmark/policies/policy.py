@@ -1,53 +1,91 @@
-"""Load the agent of a run folder, through the folder's own script."""
+"""Open a run folder: its script, its flags and its agent."""
 
 import copy
+import dataclasses
 import gc
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..core.configs import read_config
+from ..core.checkpoints import read_checkpoint
+from ..core.configs import ADDED_FLAGS, read_config
+from ..core.envs import look_in_current_folder
 from ..core.scripts import load_script
 from .outputs import PlayError
+
+MAX_STEPS = 1_000_000  # of an episode, unless the run chose another cap
+SHORT_CAP = 10_000  # the default of earlier scripts
+
+
+@dataclass
+class Setup:
+    """What makes an env and an agent."""
+
+    script: ModuleType
+    args: Any  # the script's Args
+    options: Any  # the script's Options
 
 
 @dataclass
 class Saved:
-    args: Any  # the script's Args
-    options: Any  # the script's Options
     weights: dict[str, Any]
     step: int
 
 
-def folder_script(folder: Path) -> ModuleType:
-    """Runs the top level of the folder's script.py, once the folder is known to hold a run."""
+def folder_config(folder: Path) -> dict[str, Any]:
     if folder.suffix == ".pt":
         raise PlayError(f"Name the run's folder, {folder.parent}, and not a file in it. For best.pt, ask for the best.")
     for name in ("config.json", "script.py"):
         if not (folder / name).is_file():
             raise PlayError(f"{folder} is not a run folder: it has no {name}.")
     try:
-        read_config(folder)
+        return {"algorithm": "", "args": {}, "options": {}} | read_config(folder)
     except (OSError, ValueError) as error:
         raise PlayError(f"Cannot read the run in {folder}: {error}.") from error
-    return load_script(folder / "script.py")
 
 
-def read_saved(script: ModuleType, folder: Path, name: str = "checkpoint.pt") -> Saved:
+def open_run(folder: Path, script_path: Path | None = None) -> Setup:
+    """With the script that is named, or else the folder's own."""
+    config = folder_config(folder)
+    path = script_path or folder / "script.py"
+    look_in_current_folder()
+    script = load_script(path)
+    if getattr(script, "ALGORITHM", None) != config["algorithm"]:
+        raise PlayError(f"{folder} is not a run of {path.name}, but of {config['algorithm']}.")
+    known = {field.name for field in dataclasses.fields(script.Args)}
+    added = {name: value for name, value in ADDED_FLAGS.get(script.ALGORITHM, {}).items() if name in known}
+    try:
+        setup = Setup(script, script.Args(**added | config["args"]), script.Options(**config["options"]))
+    except (TypeError, script.RunError) as error:
+        raise PlayError(f"The flags of {folder} do not fit {path}: {error}") from error
+    if setup.options.eval_max_steps == SHORT_CAP and had_short_cap(folder):
+        setup.options.eval_max_steps = MAX_STEPS
+    return setup
+
+
+def had_short_cap(folder: Path) -> bool:
+    """Whether the run began with that default, so that the value is no choice of the user's."""
+    return bool(re.search(rb"\beval_max_steps: [^=\n]+= 10_000\b", (folder / "script.py").read_bytes()))
+
+
+def read_saved(path: Path) -> Saved:
     """Lets go of the file at once: on Windows, a run that is still training cannot replace a file that is mapped."""
-    config = script.read_config(folder)
-    mapped = script.load(folder / name)
-    saved = Saved(config["args"], config["options"], copy.deepcopy(mapped["agent"]), mapped["step"])
+    try:
+        mapped = read_checkpoint(path, mapped=True)
+        saved = Saved(copy.deepcopy(mapped["agent"]), mapped["step"])
+    except (ValueError, LookupError, TypeError) as error:
+        raise PlayError(f"{path} is missing or damaged.") from error
     del mapped
     gc.collect()  # a cycle of references may still hold the tensors
     return saved
 
 
-def build_agent(script: ModuleType, env: Any, args: Any, weights: dict[str, Any]) -> Any:
-    agent = script.Agent(env, args)
+def build_agent(setup: Setup, env: Any, saved: Saved) -> Any:
+    agent = setup.script.Agent(env, setup.args)
     try:
-        agent.load_state_dict(weights)
+        agent.load_state_dict(saved.weights)
     except RuntimeError as error:
-        raise PlayError("The saved policy does not fit this env and script.py. Check --env-kwargs.") from error
+        raise PlayError("The saved policy does not fit this env and script. Check --env-kwargs.") from error
     return agent

@@ -7,10 +7,12 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+import torch
 
+from ..core.envs import look_in_current_folder
 from ..core.scripts import ScriptNotFound, find_script, load_script
 from .outputs import PlayError
-from .policy import Saved, folder_script
+from .policy import MAX_STEPS, SHORT_CAP, Setup
 
 FLAT_SCRIPT = "ppo_discrete"  # its `make_env` is that of every script whose observations are vectors
 
@@ -34,13 +36,13 @@ class RandomLegalPolicy:
         self.policy = script.Categorical(space)
 
     def act(self, obs: Any) -> Any:
-        legal = self.script.torch.as_tensor(obs[: self.policy.size]).bool()
-        logits = self.script.mask_logits(self.script.torch.zeros(self.policy.size), legal)
+        legal = torch.as_tensor(obs[: self.policy.size]).bool()
+        logits = self.script.mask_logits(torch.zeros(self.policy.size), legal)
         return self.policy.to_env(self.policy.sample(logits).numpy())
 
 
 class Careless:
-    """An agent that now and then acts at random. It draws from `random`, which evaluation seeds."""
+    """An agent that now and then acts at random. It draws from `random`, which playing seeds."""
 
     def __init__(self, agent: Any, at_random: RandomPolicy | RandomLegalPolicy, epsilon: float) -> None:
         self.agent = agent
@@ -58,26 +60,21 @@ class Careless:
 
 def random_policy(script: ModuleType, space: gym.Space, seed: int) -> RandomPolicy | RandomLegalPolicy:
     if hasattr(script, "mask_logits"):
-        return RandomLegalPolicy(script, space)  # it draws from torch, which evaluation seeds
+        return RandomLegalPolicy(script, space)  # it draws from torch, which playing seeds
     return RandomPolicy(space, script.stream_seed(seed, "random actions"))
 
 
-def script_for_env(source: Path | None) -> ModuleType:
-    """The script that makes the env: a run's, one that is named, or else one that flattens the observations."""
-    if source and source.is_dir():
-        return folder_script(source)
+def untrained(name: Path | None, env_id: str | None, env_wrappers: tuple[str, ...]) -> Setup:
+    """The defaults of the script that is named, or else of one that flattens the observations, with this env."""
     try:
-        return load_script(find_script(source or FLAT_SCRIPT))
+        script = load_script(find_script(name or FLAT_SCRIPT))
     except ScriptNotFound as error:
-        raise PlayError(f"{source} is not a run folder, and {error}.") from error
-
-
-def untrained(script: ModuleType, source: Path | None, env_id: str | None, env_wrappers: tuple[str, ...]) -> Saved:
-    """The settings of the run, or the script's defaults with this env. No checkpoint is read."""
-    if source and source.is_dir():
-        config = script.read_config(source)
-        return Saved(config["args"], config["options"], {}, 0)
+        raise PlayError(f"{name} is not a run folder, and {error}.") from error
+    look_in_current_folder()
     args = script.Args()
     args.env_id = env_id or args.env_id
     args.env_wrappers = list(env_wrappers) or args.env_wrappers
-    return Saved(args, script.Options(), {}, 0)
+    options = script.Options()
+    if options.eval_max_steps == SHORT_CAP:  # a copy of an earlier script
+        options.eval_max_steps = MAX_STEPS
+    return Setup(script, args, options)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from ..core.configs import parse_object
+from ..core.sheets import read_sheet
 from .run import ReportError, Run
-from .sheets import read_sheet
 from .text import from_cell, write_csv
 
 CURVES = "curves.csv"

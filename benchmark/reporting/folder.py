@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.configs import read_config
-from .metrics import rows_by_tag, rows_with_tag
+from ..core.metrics import rows_by_tag, rows_with_tag
 from .run import RETURNS, WINDOW, Run, is_per_episode, make_curve
 
 EVALUATION = "eval/return"

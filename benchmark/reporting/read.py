@@ -9,7 +9,6 @@ import numpy as np
 
 from .curves import CURVES, read_curves
 from .folder import is_plainrl, read_plainrl
-from .metrics import rows_with_tag as rows_with_tag  # programs import it from here
 from .run import ReportError, Run
 from .tensorboard import read_tensorboard
 

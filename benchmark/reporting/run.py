@@ -8,17 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.configs import ADDED_FLAGS, ADDED_TO_ALL
+
 WINDOW = 100  # training returns are a mean over this many episodes, as in Stable-Baselines3's logs
 MAX_POINTS = 500  # of a training curve; evaluations are all kept
-# What a run did if it is older than the flag: in one script, and in all of them.
-ADDED_FLAGS: dict[str, dict[str, Any]] = {
-    "dqn_atari": {"scale_pixels": True, "orthogonal_init": False, "auto_fire": False},
-    "rainbow_atari": {"orthogonal_init": False, "auto_fire": False},
-    "ppo_atari": {"auto_fire": False},
-    "dqfd": {"auto_fire": False},
-    "sac_ae": {"autoencoder_updates": 0},
-}
-ADDED_TO_ALL: dict[str, Any] = {"env_wrappers": [], "train_wrappers": [], "init_from": ""}
 RETURNS = ("evaluation", "training")  # the kinds of curve that are not a tag's
 
 

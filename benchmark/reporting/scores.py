@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.sheets import read_sheet
 from .groups import Group
 from .run import RETURNS, WINDOW, ReportError, is_per_episode
-from .sheets import read_sheet
 from .stats import interquartile_mean, probability_of_improvement, t_interval
 from .tables import Table
 

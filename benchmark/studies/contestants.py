@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..core.scripts import ALGOS, load_script
+from ..core.scripts import find_script, load_script
 from .jobs import JOBS, Job
 
 
@@ -144,12 +144,15 @@ def seconds_per_call(function: Callable[[], Any], seconds: float) -> float:
 
 def ceiling(script: Any, job: Job, turns: Turns) -> None:
     """The speed if nothing cost time but the bare env, and the update's products at the rate of a large one."""
+    import gymnasium as gym  # here, so that a peer's start and memory do not count them
+    import torch
+
     flops = count_flops(script, job)
     args = script.Args(env_id=job.env_id)
     is_native = hasattr(script, "is_native") and script.is_native(args)
-    env = script.gym.make_vec(job.env_id, job.num_envs) if is_native else script.make_env(args)
+    env = gym.make_vec(job.env_id, job.num_envs) if is_native else script.make_env(args)
     envs_in_a_step = job.num_envs if is_native else 1
-    matrix = script.torch.randn(256, 256)
+    matrix = torch.randn(256, 256)
     actions = itertools.cycle([env.action_space.sample() for _ in range(1000)])
 
     def step() -> None:
@@ -178,10 +181,10 @@ def main(name: str, contestant: str, *flags: str) -> None:
 
         train_peer(build_peer(contestant, job), lambda step: turns.tick(step, settle))
     elif contestant == "ceiling":
-        ceiling(load_script(ALGOS / f"{name}.py"), job, turns)
+        ceiling(load_script(find_script(name)), job, turns)
     else:
         extra = ["--compile"] if contestant == "compiled" else []
-        train_ours(load_script(ALGOS / f"{name}.py"), job, [*extra, *flags], turns.tick)
+        train_ours(load_script(find_script(name)), job, [*extra, *flags], turns.tick)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def main(
             if capped or returns[-1] >= goal:
                 outcome = f"{'reached' if returns[-1] >= goal else 'did not reach'} {goal:g}"
                 when = f"{time.monotonic() - began:.1f} s and {step:,} steps"
-                print(f"SB3 {job.peer}, {env_id}, seed {seed}: {outcome} in {when}; best return {max(returns):.0f}")
+                print(f"SB3 {job.peer}, {env_id}, seed {seed}: {outcome} in {when}; best return {max(returns):.5g}")
                 sys.exit(0)
 
     train_peer(model, evaluate_when_due)

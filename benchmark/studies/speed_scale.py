@@ -4,6 +4,7 @@ Linux only; use a quiet machine. `checkpoint` needs 8 GB of memory and as much d
 """
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -16,9 +17,11 @@ from typing import Any, Literal
 
 import numpy as np
 import psutil
+import torch
 
 from ..checking.saved import metrics
-from ..core.scripts import ALGOS, load_script
+from ..core.checkpoints import read_checkpoint
+from ..core.scripts import find_script, our_script
 from .contestants import seconds_per_call
 from .speed import Contestant, paired_ratio, spread, take_turns
 
@@ -74,7 +77,7 @@ def steady_speed(means: list[tuple[int, float]]) -> float:
 def hopper_speed(launcher: list[str], num_envs: int, jobs: int = 1) -> float:
     """Steps a second over the last three of five rollouts, summed over jobs that run side by side."""
     flags = ["--env-id=Hopper-v4", f"--num-envs={num_envs}", f"--total-timesteps={160 * num_envs}", "--eval-episodes=0"]
-    command = [sys.executable, *launcher, str(ALGOS / "ppo_distributed.py"), *flags, "--device=cpu"]
+    command = [sys.executable, *launcher, str(find_script("ppo_distributed")), *flags, "--device=cpu"]
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, str(job)) for job in range(jobs)]
         processes = [subprocess.Popen([*command, f"--run-dir={own}"], stdout=subprocess.DEVNULL) for own in folders]
@@ -110,9 +113,23 @@ def watch(function: Callable[[], Any]) -> str:
     return f"{time.perf_counter() - began:.1f} s, memory +{(max(samples) - samples[0]) / 1e9:.2f} GB"
 
 
+def as_tensors(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: as_tensors(value) for key, value in state.items()}
+    return torch.as_tensor(state) if isinstance(state, np.ndarray) else state
+
+
+def save(state: dict[str, Any], path: Path) -> None:
+    """As a run does: arrays are not copied, and the file reaches the disk."""
+    with path.open("wb") as file:
+        torch.save(as_tensors(state), file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def checkpoint() -> None:
     """Saving and loading a full replay of 1M Atari transitions, with a game's end in every 200."""
-    script = load_script(ALGOS / "dqn_atari.py")
+    script = our_script("dqn_atari")
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(script.make_env(script.Args())) as env:
         replay = script.FrameReplay(env, 1_000_000, 1)
         path = Path(folder, "checkpoint.pt")
@@ -123,15 +140,15 @@ def checkpoint() -> None:
             replay.last_frames = {slot: replay.frames[0, 0].copy() for slot in range(0, 1_000_000, 200)}
 
         print("fill:", watch(fill), flush=True)
-        saving = watch(lambda: script.save(path, replay.state_dict()))
+        saving = watch(lambda: save(replay.state_dict(), path))
         print("save:", saving, f"file {path.stat().st_size / 1e9:.2f} GB")
         replay = script.FrameReplay(env, 1_000_000, 1)
-        print("load:", watch(lambda: replay.load_state_dict(script.load(path))), flush=True)
+        print("load:", watch(lambda: replay.load_state_dict(read_checkpoint(path, mapped=True))), flush=True)
 
 
 def priorities() -> None:
     """Sampling a batch of 32 by priority, and setting its new priorities."""
-    script = load_script(ALGOS / "rainbow_atari.py")
+    script = our_script("rainbow_atari")
     rng = np.random.default_rng(0)
     for size in (100_000, 1_000_000):
         tree = script.Priorities(size)

@@ -3,6 +3,7 @@
 The peer is trained with each run's seed, budget and settings. Both play the episodes of the run's last evaluation.
 """
 
+import statistics
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,11 @@ from typing import Any
 
 import torch
 
-from ..core.scripts import find_script, load_script
+from ..core.scripts import find_script
+from ..policies.episodes import info_means, play_episodes
+from ..policies.loading import peel
+from ..policies.outputs import PlayError
+from ..policies.policy import build_agent, open_run, read_saved
 
 
 def train_peer(env: Any, args: Any) -> Any:
@@ -36,33 +41,35 @@ def train_peer(env: Any, args: Any) -> Any:
     return peer.learn(args.total_timesteps)
 
 
-def compare(script: Any, folder: Path) -> dict[str, dict[str, float]]:
+def compare(folder: Path) -> dict[str, dict[str, float]]:
     """For each contestant, the mean return and the means of the logged keys of info."""
-    config = script.read_config(folder)
-    script.require(config, f"{folder} is not a run of sac_her.py.")
-    args = config["args"]
-    options = config["options"]
-    saved = script.load(folder / "checkpoint.pt")
-    seed = script.stream_seed(args.seed, "eval", saved["step"])
+    setup = open_run(folder, find_script("sac_her"))
+    script = setup.script
+    options = setup.options
+    saved = read_saved(folder / "checkpoint.pt")
+    seed = script.stream_seed(setup.args.seed, "eval", saved.step)
 
     def score(agent: Any, env: Any) -> dict[str, float]:
-        return script.Evaluator(env, options, script.InfoReader(options.log_info)).measure(agent, seed)
+        outcomes = list(play_episodes(script, agent, env, options.eval_episodes, seed, options.eval_max_steps))
+        return {"return": statistics.fmean(one.total for one in outcomes)} | info_means(outcomes, options.log_info)
 
-    env = script.make_env(args)
-    ours = script.Agent(env, args)
-    ours.load_state_dict(saved["agent"])
-    peer = train_peer(script.gym_make(args), args)
+    def unprepared_env() -> Any:
+        env, _ = peel(script.make_env(setup.args))
+        return env
+
+    env = script.make_env(setup.args)
+    ours = build_agent(setup, env, saved)
+    peer = train_peer(unprepared_env(), setup.args)
     player = SimpleNamespace(act=lambda obs: peer.predict(obs, deterministic=True)[0])
-    return {"sac_her": score(ours, env), "Stable-Baselines3": score(player, script.gym_make(args))}
+    return {"sac_her": score(ours, env), "Stable-Baselines3": score(player, unprepared_env())}
 
 
 def main(folders: list[Path], /) -> None:
-    script = load_script(find_script("sac_her"))
     torch.set_num_threads(1)
     for folder in folders:
         try:
-            scores = compare(script, folder)
-        except script.RunError as error:
+            scores = compare(folder)
+        except PlayError as error:
             print(error, file=sys.stderr)
             sys.exit(2)
         for name, figures in scores.items():

@@ -15,7 +15,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from ..core.scripts import find_script, load_script
+from ..core.checkpoints import read_checkpoint
+from ..core.scripts import find_script
+from ..policies.episodes import play_episodes
+from ..policies.outputs import PlayError
+from ..policies.policy import open_run
 
 
 def best_actions(taxi: Any) -> np.ndarray:
@@ -67,17 +71,18 @@ def peer_action(peer: Any, taxi: Any, state: int) -> int:
     return int(action)
 
 
-def compare(script: Any, folder: Path) -> dict[str, float]:
-    config = script.read_config(folder)
-    script.require(config and config["args"].env_id.startswith("Taxi-"), f"{folder} is not a run on Taxi.")
-    args = config["args"]
-    saved = script.load(folder / "checkpoint.pt")
-    seed = script.stream_seed(args.seed, "eval", saved["step"])
+def compare(folder: Path) -> dict[str, float]:
+    setup = open_run(folder, find_script("ppo_masked"))
+    args = setup.args
+    if not args.env_id.startswith("Taxi-"):
+        raise PlayError(f"{folder} is not a run on Taxi.")
+    saved = read_checkpoint(folder / "checkpoint.pt")
+    seed = setup.script.stream_seed(args.seed, "eval", saved["step"])
     env = gym.make(args.env_id)
 
     def score(act: Callable[[int], int]) -> float:
-        episodes = config["options"].eval_episodes
-        return statistics.fmean(script.evaluate(SimpleNamespace(act=act), env, episodes, seed, max_steps=200))
+        outcomes = play_episodes(setup.script, SimpleNamespace(act=act), env, setup.options.eval_episodes, seed, 200)
+        return statistics.fmean(outcome.total for outcome in outcomes)
 
     return {
         "ppo_masked": saved["last_return"],
@@ -87,12 +92,11 @@ def compare(script: Any, folder: Path) -> dict[str, float]:
 
 
 def main(folders: list[Path], /) -> None:
-    script = load_script(find_script("ppo_masked"))
     torch.set_num_threads(1)
     for folder in folders:
         try:
-            scores = compare(script, folder)
-        except script.RunError as error:
+            scores = compare(folder)
+        except (PlayError, ValueError) as error:
             print(error, file=sys.stderr)
             sys.exit(2)
         print(f"{folder}:", ", ".join(f"{name} {score:.2f}" for name, score in scores.items()), flush=True)

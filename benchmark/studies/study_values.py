@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from ..core.metrics import rows_with_tag
 from ..core.words import user_path
 from ..reporting.figures import COLOURS, COLUMN_WIDTH, STYLE
-from ..reporting.metrics import rows_with_tag
 from ..reporting.read import find_runs
 from ..reporting.run import ReportError
 

@@ -1,6 +1,6 @@
 """How much REINFORCE's baseline lowers the variance of the gradient, for the saved policies of some runs.
 
-Both estimates are taken on the same fresh episodes. Like play.py, this runs each folder's script.py.
+Both estimates are taken on the same fresh episodes.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import torch
 
 from ..core.words import user_path
 from ..policies.outputs import PlayError
-from ..policies.policy import build_agent, folder_script, read_saved
+from ..policies.policy import build_agent, open_run, read_saved
 
 
 class GradientReader:
@@ -45,13 +45,13 @@ def sample_episode(script: ModuleType, agent: Any, env: Any, seed: int, max_step
 
 def gradient_variances(folder: Path, episodes: int) -> list[float]:
     """The variance of one episode's gradient, summed over the actor's weights: without the baseline, and with it."""
-    script = folder_script(folder)
-    saved = read_saved(script, folder)
-    args = saved.args
+    setup = open_run(folder)
+    script = setup.script
+    args = setup.args
     if not getattr(args, "baseline", False):
         raise ValueError(f"{folder} is not a run of reinforce.py with a baseline.")
     env = script.make_env(args)
-    agent = build_agent(script, env, args, saved.weights)
+    agent = build_agent(setup, env, read_saved(folder / "checkpoint.pt"))
     torch.manual_seed(0)
     sample = [sample_episode(script, agent, env, seed, args.max_episode_steps) for seed in range(episodes)]
     variances = []

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from ..core.configs import read_config
+from ..core.console import say
 from ..core.scripts import load_script
 from ..core.words import suggestion
 from .job import Job, SweepError
@@ -22,12 +23,19 @@ def check_jobs(jobs: list[Job]) -> dict[Path, dict[str, Any]]:
     modules = {script: import_script(script) for script in dict.fromkeys(job.script for job in jobs)}
     parsed: dict[tuple[str, str], dict[str, Any]] = {}  # parsing is slow, and the seeds need only one
     args = {}
+    notes: dict[str, None] = {}  # each once, in order
     for job in jobs:
         check_encoding(job)
         if (job.label, job.env_id) not in parsed:
             parsed[job.label, job.env_id] = parse_args(modules[job.script], job)
-        args[job.folder] = parsed[job.label, job.env_id] | {"seed": job.seed}
-        check_existing_run(job, args[job.folder], getattr(modules[job.script], "FORMER_DEFAULTS", {}))
+        fresh = parsed[job.label, job.env_id] | {"seed": job.seed}
+        kept = kept_values(job, fresh)
+        args[job.folder] = fresh | kept
+        for name, value in kept.items():
+            change = f"keep {name.replace('_', '-')} = {value!r}, and new ones get {fresh[name]!r}"
+            notes[f"variant {job.label!r}: existing runs {change}"] = None
+    for note in notes:
+        say(note, sys.stderr)
     return args
 
 
@@ -39,17 +47,12 @@ def check_encoding(job: Job) -> None:
 
 
 def import_script(path: Path) -> ModuleType:
-    sys.path.insert(0, str(path.parent))  # as when it is run: a copy may import its neighbours
+    if b"parse_flags" not in path.read_bytes():  # do not import what may start training at once
+        raise SweepError(f"{path} is not a PlainRL script or a copy of one: it has no `parse_flags`")
     try:
-        if b"parse_flags" not in path.read_bytes():  # do not import what may start training at once
-            raise SweepError(f"{path} is not a PlainRL script or a copy of one: it has no `parse_flags`")
         return load_script(path)
-    except SweepError:
-        raise
     except (Exception, SystemExit) as error:
         raise SweepError(f"{path} cannot be imported: {type(error).__name__}: {error}") from None
-    finally:
-        sys.path.remove(str(path.parent))
 
 
 def parse_args(module: ModuleType, job: Job) -> dict[str, Any]:
@@ -72,21 +75,21 @@ def parse_args(module: ModuleType, job: Job) -> dict[str, Any]:
     return json.loads(json.dumps(dataclasses.asdict(args), default=str))  # as a copy of release 0.1 saves them
 
 
-def check_existing_run(job: Job, args: dict[str, Any], former_defaults: dict[str, Any] | None = None) -> None:
-    """A script reads the flags it is not given from its folder, so it would not notice one dropped from the file."""
+def kept_values(job: Job, args: dict[str, Any]) -> dict[str, Any]:
+    """Where an existing run differs from a new one. It keeps its own value of each flag that the file does not name."""
     try:
         saved = read_config(job.folder)["args"]
     except (OSError, ValueError, KeyError):
-        return  # no run yet, or a damaged one, which the script itself reports
-    for name, value in args.items():
-        is_given = name.replace("_", "-") in job.flags
-        if not is_given and (name, saved.get(name)) in (former_defaults or {}).items():
-            continue  # the file is as it was, and the release has changed
-        if saved.get(name, value) != value and not (name == "total_timesteps" and is_given):
+        return {}  # no run yet, or a damaged one, which the script itself reports
+    given = {"env_id", "seed"} | {flag.split(".")[0].replace("-", "_") for flag in job.flags}
+    changed = [name for name, value in args.items() if saved.get(name, value) != value]
+    for name in changed:
+        if name in given and name != "total_timesteps":
             raise SweepError(
-                f"variant {job.label!r} now has {name.replace('_', '-')} = {value!r}, but {job.folder} holds a run "
-                f"with {saved[name]!r}. Give the variant a new label, or delete its runs."
+                f"variant {job.label!r} now has {name.replace('_', '-')} = {args[name]!r}, but {job.folder} holds a "
+                f"run with {saved[name]!r}. Give the variant a new label, or delete its runs."
             )
+    return {name: saved[name] for name in changed if name not in given}
 
 
 def edited_scripts(jobs: list[Job]) -> list[Path]:

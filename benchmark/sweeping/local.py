@@ -12,6 +12,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..core import console
+from ..core.metrics import latest_step
 from .job import STOP_SIGNALS, Job, caught_signals, last_line
 
 
@@ -34,8 +35,7 @@ def visible_gpus() -> list[str]:
 
 
 def fraction_done(job: Job, budget: int) -> float:
-    step = last_line(job.folder / "metrics.csv").partition(",")[0]
-    return min(1.0, int(step) / budget) if step.isdecimal() and budget else 0.0
+    return min(1.0, latest_step(job.folder) / budget) if budget else 0.0
 
 
 def run_locally(jobs: list[Job], slots: int, budgets: dict[Path, int]) -> int:
@@ -83,7 +83,7 @@ def run_locally(jobs: list[Job], slots: int, budgets: dict[Path, int]) -> int:
     left = len(jobs) - len(finished) - len(failed)
     summary = f"{len(finished)} finished, {len(failed)} failed"
     if left:
-        summary += f", {left} left; repeat the command to go on"
+        summary += f", {left} left; repeat the command to resume"
     say(summary)
     for job, status in failed:
         say(f"FAILED with exit status {status}: {job}\n  {last_line(job.log)}\n  log: {job.log}")

@@ -1,6 +1,6 @@
 """Run an experiment file: variants x envs x seeds, on this machine or on Slurm.
 
-Repeating the command skips the finished runs and continues the interrupted ones.
+Repeating the command skips the finished runs and resumes the interrupted ones.
 """
 
 import sys

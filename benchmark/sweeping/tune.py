@@ -1,6 +1,6 @@
 """Search for hyperparameters with Optuna, on this machine or on Slurm.
 
-Repeating the command continues the search. It ends with a plot of what mattered, and an experiment file that runs the
+Repeating the command resumes the search. It ends with a plot of what mattered, and an experiment file that runs the
 winner on fresh seeds.
 """
 
@@ -102,7 +102,7 @@ def tune(flags: Flags) -> int:
         submit_workers(search, path, flags.jobs or 4, options)
         return 0
     if signals := work_here(search, flags.jobs or usable_cores()):
-        say("Stopped. Repeat the command to go on.")
+        say("Stopped. Repeat the command to resume.")
         return 128 + signals[0]
     return conclude(search)
 

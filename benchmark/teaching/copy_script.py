@@ -60,5 +60,5 @@ def main(argv: list[str] | None = None) -> int:
         print(f"Wrote {target}. Fill in each function that raises NotImplementedError, then:")
         print(command_line(["plainrl", "check", str(target)]))
         return 0
-    print(f"Wrote {target}. To see its flags:\n{command_line(['python', str(target), '--help'])}")
+    print(f"Wrote {target}. To see its flags:\n{command_line(['plainrl', str(target), '--help'])}")
     return 0

@@ -49,13 +49,14 @@ def main():
     checkpoint = folder / "checkpoint.pt"
     step = int(checkpoint.read_text()) if checkpoint.exists() else 0
     env = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")}
-    (folder / "config.json").write_text(json.dumps({"args": asdict(args), "options": asdict(options), "env": env}))
+    config = {"args": asdict(args), "options": asdict(options), "env": env}
+    (folder / "config.json").write_text(json.dumps(config | {"memory": os.environ.get("PLAINRL_MEMORY_BYTES")}))
     (folder / "script.py").write_bytes(Path(__file__).read_bytes())
     print(f"starting at step {step}")
     while step < args.total_timesteps and not signals:
         step += 1
         with (folder / "metrics.csv").open("a") as metrics:
-            metrics.write(f"{step},0,eval/return,{step}\n")
+            metrics.write("step,seconds,tag,value\n" * (step == 1) + f"{step},0.000,eval/return,{step}\n")
         while options.wait_for and not Path(options.wait_for).exists() and not signals:
             time.sleep(0.02)
     checkpoint.write_text(str(step))

@@ -10,9 +10,10 @@ import envs
 import imageio.v2 as imageio
 import numpy as np
 import pytest
+import torch
 from harness import BY_NAME, FIXTURES, ROOT, Command, checkpoint, metrics, to_argv
 
-from benchmark.policies import play
+from benchmark.policies import episodes, play
 
 PLAY = ROOT / "benchmark" / "play.py"
 
@@ -34,16 +35,22 @@ def folder(tmp_path):
 
 
 def test_the_saved_agent_acts_like_the_trained_one(script, tmp_path, capsys):
-    run = script.train(tmp_path, eval_every=16, **script.known(norm_obs=True))
+    script.train(tmp_path, eval_every=16, **script.known(norm_obs=True))
     module, args = script.module, script.module.Args(**json.loads((tmp_path / "config.json").read_text())["args"])
     agent = module.Agent(module.make_env(args), args)
     agent.load_state_dict(checkpoint(tmp_path)["agent"])
     seed = module.stream_seed(5, "play")
-    returns, loaded = (module.evaluate(a, module.make_env(args), 3, seed, 99) for a in (run.parts["agent"], agent))
+    returns, loaded = (
+        [outcome.total for outcome in episodes.play_episodes(module, one, module.make_env(args), 3, seed, 99)]
+        for one in (script.latest_agent, agent)
+    )
     expected = [np.mean(returns), np.std(returns), min(returns), np.median(returns), max(returns), 3]
     result = scores(capsys, tmp_path, "--episodes", 3, "--seed", 5)
     assert loaded == returns and list(result)[:6] == ["mean", "std", "min", "median", "max", "episodes"]
     assert list(result.values())[:6] == pytest.approx(expected)
+    evaluated = module.stream_seed(args.seed, "eval", checkpoint(tmp_path)["step"])
+    (last,) = episodes.play_episodes(module, agent, module.make_env(args), 1, evaluated, 99)
+    assert last.total == pytest.approx(metrics(tmp_path, "eval/return")[-1][1])  # the loop is the script's own
     best = checkpoint(tmp_path, "best.pt")
     assert (best["step"], best["return"]) == max(metrics(tmp_path, "eval/return"), key=lambda row: row[1])
 
@@ -301,7 +308,7 @@ def test_watching_films_each_new_best_policy_until_the_run_ends(tmp_path, capsys
 
     def go_on(_):
         best = checkpoint(tmp_path, "best.pt")
-        script.module.save(tmp_path / "best.pt", best | {"return": -1.0})  # so that the next one is better
+        torch.save(best | {"return": -1.0}, tmp_path / "best.pt")  # so that the next one is better
         script.resume(tmp_path, eval_every=0)
 
     monkeypatch.setattr("benchmark.policies.watching.time.sleep", go_on)

@@ -42,7 +42,7 @@ def test_an_untrained_driver_and_its_peer_are_far_from_the_best(tmp_path):
     pytest.importorskip("sb3_contrib")
     script = BY_NAME["ppo_masked"]
     script.train(tmp_path, env_id="Taxi-v4")
-    scores = study_masks.compare(script.module, tmp_path)
+    scores = study_masks.compare(tmp_path)
     assert (scores["ppo_masked"], scores["MaskablePPO"]) == (-200, -200)  # an illegal move would cost 10
     assert scores["best possible"] > 0
 
@@ -51,6 +51,6 @@ def test_hindsight_and_its_peer_play_the_runs_last_episodes(tmp_path):
     pytest.importorskip("stable_baselines3")
     script = BY_NAME["sac_her"]
     script.train(tmp_path, env_id=script.full_name("envs.goals:Reach"), num_envs=1, eval_episodes=3)
-    scores = study_goals.compare(script.module, tmp_path)
+    scores = study_goals.compare(tmp_path)
     assert scores["sac_her"]["return"] == metrics(tmp_path, "eval/return")[-1][1]
     assert scores["Stable-Baselines3"] == {"return": -10, "success": 0}

@@ -196,8 +196,27 @@ def test_an_edit_that_would_mislabel_existing_runs_is_noticed(tmp_path, capsys):
         script.write("# edited\n")
     assert main(["experiment.toml"]) == 0
     assert "count.py has changed" in capsys.readouterr().err
-    assert sweep(tmp_path, HEAD + VARIANT) == 2
+    assert sweep(tmp_path, HEAD + VARIANT + "flags.learning-rate = 0.1") == 2
     assert "now has learning-rate = 0.1" in capsys.readouterr().err
+
+
+def test_a_run_keeps_its_own_value_of_a_flag_that_the_file_does_not_name(tmp_path, capsys):
+    assert sweep(tmp_path, HEAD + VARIANT) == 0
+    script = tmp_path / "count.py"
+    script.write_text(script.read_text().replace("learning_rate: float = 0.1", "learning_rate: float = 0.2"))
+    assert main(["experiment.toml"]) == 0
+    assert "existing runs keep learning-rate = 0.1, and new ones get 0.2" in capsys.readouterr().err
+
+
+def test_a_run_is_told_its_memory_and_resumes_with_plain_metrics(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "200")
+    assert sweep(tmp_path, HEAD + VARIANT) == 0
+    (path,) = tmp_path.rglob("metrics.csv")
+    plain = path.read_text().replace("eval/return,1\n", "eval/return,1.0\n").splitlines()[:2]
+    path.write_text(path.read_text().replace(",", ";"))
+    assert sweep(tmp_path, HEAD + VARIANT + "flags.total-timesteps = 4") == 0
+    assert path.read_text().splitlines()[:2] == plain and len(path.read_text().splitlines()) == 5
+    assert configs(tmp_path)[0]["memory"] == str(200 * 2**20)
 
 
 def test_a_failed_run_is_named_and_does_not_stop_the_rest(tmp_path, capsys):

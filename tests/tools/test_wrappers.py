@@ -1,11 +1,19 @@
 """The wrappers of benchmark/wrappers.py, against steps worked out by hand."""
 
+import json
+import shlex
+import sys
+
 import numpy as np
 import pytest
 from envs import Probe
+from gymnasium import spaces
 from harness import BY_NAME, metrics
+from quirks import Steady
 
-from benchmark.wrappers import ChosenRepeat, History
+from benchmark import wrappers
+from benchmark.checking import check_env
+from benchmark.wrappers import ChosenRepeat, History, MultiDiscreteActions
 
 
 @pytest.mark.parametrize(
@@ -66,3 +74,61 @@ def test_a_bad_keyword_is_named(wrapper, value):
 def test_a_script_trains_through_them(tmp_path, wrappers, length):
     BY_NAME["a2c"].train(tmp_path, env_wrappers=wrappers)
     assert {value for _, value in metrics(tmp_path, "charts/episodic_length")} == {length}
+
+
+class Takes(Steady):
+    """Keeps each action, which must be one of its space's."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.action_space = SPACES[space]
+        self.taken = []
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.taken.append(action)
+        return super().step(action)
+
+
+SPACES = {
+    "one number": spaces.Box(-2, 2, (1,), np.int64),
+    "grid": spaces.Box(np.int8([[-128, 0]]), np.int8([[127, 1]]), dtype=np.int8),
+    "tuple": spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3, start=-1)]),
+    "nested": spaces.Dict(b=spaces.MultiBinary(2), a=spaces.Tuple([spaces.MultiDiscrete([2, 3], start=[5, 0])])),
+    "mixed": spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1)]),
+    "vast": spaces.Box(0, 2**40, (1,), np.int64),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "presented", "action", "own"),
+    [
+        ("one number", spaces.Discrete(5), 0, [-2]),
+        ("grid", spaces.MultiDiscrete([256, 2]), [255, 1], [[127, 1]]),
+        ("tuple", spaces.MultiDiscrete([2, 3]), [1, 0], (1, -1)),
+        ("nested", spaces.MultiDiscrete([2, 2, 2, 3]), [0, 1, 1, 2], {"b": [0, 1], "a": ([6, 2],)}),
+    ],
+)
+def test_whole_numbers_become_choices(name, presented, action, own):
+    env = MultiDiscreteActions(Takes(name))
+    env.reset()
+    env.step(np.array(action))
+    assert env.action_space == presented
+    np.testing.assert_equal(env.unwrapped.taken, [own])
+
+
+@pytest.mark.parametrize(("name", "words"), [("mixed", "not Box"), ("vast", "100,000 values")])
+def test_what_cannot_become_choices_is_named(name, words):
+    with pytest.raises(ValueError, match=words):
+        MultiDiscreteActions(Takes(name))
+
+
+@pytest.mark.parametrize(("space", "scripts"), [("one number", "ppo_discrete, dqn,"), ("tuple", "ppo_discrete, ppo_")])
+def test_check_env_names_the_wrapper_in_a_command_that_trains(tmp_path, capsys, monkeypatch, space, scripts):
+    monkeypatch.setitem(sys.modules, "plainrl.benchmark.wrappers", wrappers)
+    assert check_env.main([f"{__name__}:Takes", "--env-kwargs", json.dumps({"space": space}), "--steps=20"]) == 0
+    output = capsys.readouterr().out
+    _, name, *flags = shlex.split(output.splitlines()[-1])
+    assert f"Scripts that fit: {scripts}" in output and flags[-1] == "plainrl.benchmark.wrappers:MultiDiscreteActions"
+    module = BY_NAME[name].module
+    assert module.train(*module.parse_flags([*flags, "--total-timesteps=1", f"--run-dir={tmp_path}"])).eval_return == 4

@@ -1,17 +1,16 @@
 """Which scripts fit an env, and a command to start with."""
 
-import functools
-from types import ModuleType
-
 import gymnasium as gym
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
-from ...core.scripts import find_script, load_script
+from ...core.scripts import our_script
 from ...core.words import command_line
+from ...wrappers import MultiDiscreteActions
 from .findings import Finding
 from .spaces import is_image, leaves
 
 ANY_ACTION = ["ppo_lstm", "a2c", "acktr", "reinforce"]
+CHOICES = "plainrl.benchmark.wrappers:MultiDiscreteActions"
 ATARI = ["ppo_atari", "dqn_atari", "rainbow_atari"]
 
 
@@ -39,14 +38,22 @@ def fitting_scripts(env: gym.Env, masked: bool) -> list[str]:
     return ["ppo_discrete", *ANY_ACTION]
 
 
+def as_choices(env: gym.Env) -> gym.Env | None:
+    """The env in the wrapper that turns its actions into choices, if that can."""
+    try:
+        return MultiDiscreteActions(env)
+    except ValueError:
+        return None
+
+
+def needs_choices(space: gym.Space) -> Finding:
+    remedy = f"Add --env-wrappers {CHOICES}, which presents each of its numbers as a choice."
+    return Finding(f"The scripts cannot act in {space} as it is.", remedy, fault=False, wrapper=(CHOICES,))
+
+
 def no_script(space: gym.Space) -> Finding:
     remedy = "Offer a Box of floats, Discrete or MultiDiscrete in a gymnasium.ActionWrapper, named in --env-wrappers."
     return Finding(f"No script can act in {space}.", remedy)
-
-
-@functools.cache
-def our_script(name: str) -> ModuleType:
-    return load_script(find_script(name))
 
 
 def first_command(script: str, env_flags: list[str], findings: list[Finding]) -> str:

@@ -12,15 +12,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ...core.envs import NEW_API
 from .findings import Unusable
 from .masks import legal_action, offered_mask
 from .spaces import is_image, is_numeric, leaf_values, leaves
-
-NEW_API = (
-    "Write `def reset(self, *, seed=None, options=None)`, call `super().reset(seed=seed)` in it, and return "
-    "`obs, info`.\nFrom step, return `obs, reward, terminated, truncated, info`. For an env of the old gym package "
-    "that you cannot edit, Shimmy has GymV21CompatibilityV0."
-)
 
 
 @dataclass

@@ -24,5 +24,5 @@ class Unusable(Exception):
     """A fault after which no other check can run."""
 
     def __init__(self, what: str, remedy: str) -> None:
-        super().__init__(what)
+        super().__init__(f"{what}\n{remedy}")
         self.finding = Finding(what, remedy)

@@ -1,4 +1,4 @@
-"""What Ape-X, the reward machine, many agents and Actor-Mimic add to DQN."""
+"""What Ape-X, the reward machine, multi-agent DQN and Actor-Mimic add to DQN."""
 
 import math
 

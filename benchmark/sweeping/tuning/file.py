@@ -50,7 +50,7 @@ class Search:
         return {name: json.loads(value) if is_choice[name] else value for name, value in params.items()}
 
     def jobs(self, params: dict[str, Any]) -> list[Job]:
-        """Their folders are named by the values, so a trial that is tried again continues its runs."""
+        """Their folders are named by the values, so a trial that is tried again resumes its runs."""
         name = hashlib.sha256(json.dumps(params, sort_keys=True).encode()).hexdigest()[:10]
         return expand(f"trial-{name}", self.top, {"flags": self.flags(params)}, self.base, self.out / "trials")
 

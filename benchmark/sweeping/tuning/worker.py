@@ -9,7 +9,7 @@ from optuna.trial import Trial, TrialState
 
 from ...core.configs import read_config
 from ...core.console import say
-from ...reporting.metrics import rows_with_tag
+from ...core.metrics import rows_with_tag
 from ...reporting.run import make_curve
 from ..job import Job, last_line
 from .file import Search

@@ -1,4 +1,4 @@
-"""Read a CSV file as a spreadsheet or an editor may have saved it. Every CSV file of a report comes through here.
+"""Read a CSV file as a spreadsheet or an editor may have saved it.
 
 The header is found by its names, which settles the separator and the order of the columns.
 """

@@ -1,0 +1,70 @@
+"""Play whole episodes, with the seeds that a script's evaluation would give them."""
+
+import contextlib
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from .outputs import one_number
+
+
+@dataclass
+class Outcome:
+    total: float  # the return
+    info: dict[str, Any]  # the last one
+    is_cut: bool  # whether it was still running at the cap
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the global generators, and afterwards gives them back as they were."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def play_episode(agent: Any, env: gym.Env, seed: int, max_steps: int) -> Outcome:
+    obs, info = env.reset(seed=seed)
+    if hasattr(agent, "reset"):  # a recurrent agent
+        agent.reset()
+    total = 0.0
+    for _ in range(max_steps):
+        obs, reward, terminated, truncated, info = env.step(agent.act(obs))
+        total += one_number(reward, "The env's reward")
+        if terminated or truncated:
+            break
+    last_info = {key: np.copy(value) if isinstance(value, np.ndarray) else value for key, value in info.items()}
+    return Outcome(total, last_info, is_cut=not (terminated or truncated))
+
+
+def play_episodes(
+    script: ModuleType, agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int
+) -> Iterator[Outcome]:
+    with seeded(seed):
+        for episode in range(episodes):
+            yield play_episode(agent, env, script.stream_seed(seed, episode), max_steps)
+
+
+def info_means(outcomes: Sequence[Outcome], keys: Sequence[str]) -> dict[str, float]:
+    """For each of the keys, and each part of the return, the mean over the episodes that ended with it."""
+    means = {}
+    for key in dict.fromkeys(key for outcome in outcomes for key in outcome.info):
+        if key in keys or str(key).startswith("return/"):
+            values = [one_number(outcome.info[key], f"info[{key!r}]") for outcome in outcomes if key in outcome.info]
+            means[key] = statistics.fmean(values)
+    return means

@@ -1,0 +1,1 @@
+"""`plainrl SCRIPT`: checks before a run, and explanations after a failure."""

@@ -1,0 +1,44 @@
+"""The `plainrl` command in this process, for the tests of what it does around a script."""
+
+import contextlib
+import os
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+from harness import BY_NAME, to_argv
+
+from benchmark import cli
+
+SAC = BY_NAME["sac"]
+
+
+class Ending(NamedTuple):
+    status: int
+    errors: str
+
+
+def plainrl(capture, folder, *words):
+    """Runs it in the folder, and afterwards puts back all that it changes in a process."""
+    with (
+        contextlib.chdir(folder),
+        mock.patch.dict(os.environ),
+        mock.patch.multiple(sys, argv=["plainrl"], path=list(sys.path)),
+    ):
+        try:
+            status = cli.main(list(map(str, words)))
+        except SystemExit as ending:
+            status = ending.code
+    return Ending(status, capture.readouterr().err)
+
+
+def train(capture, folder, script="sac", **flags):
+    return plainrl(capture, folder, script, *to_argv(SAC.flags(run_dir="run", **flags)))
+
+
+def explanation(capture, folder, status=2, **flags):
+    """All that the user reads when a run with these flags fails. It is short, and has no traceback."""
+    ending = train(capture, folder, **flags)
+    assert ending.status == status and "Traceback" not in ending.errors, ending
+    assert len(ending.errors.splitlines()) <= 5, ending.errors
+    return ending.errors
