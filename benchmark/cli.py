@@ -21,6 +21,7 @@ COMMANDS = {
     "mark": ("teaching.mark", "FOLDER", "Mark a folder of exercises into a CSV file."),
     "check-env": ("checking.check_env", "ENV_ID", "Test an env, and say which scripts fit it."),
     "check-device": ("checking.check_device", "", "Test learning, resume and speed on this machine's GPU."),
+    "dataset": ("data.dataset", "LOG ID", "Turn a log into a Minari data set, for offline RL."),
     "play": ("policies.play", "RUN", "Score a saved policy, and watch or record it."),
     "report": ("reporting.report", "RUNS", "Turn runs into learning curves and tables."),
     "sweep": ("sweeping.sweep", "FILE.toml", "Run variants x envs x seeds, here or on Slurm."),
