@@ -63,10 +63,11 @@ def find_spaces(log: Log, flags: Flags) -> tuple[Any, Any, EnvSpec | None]:
     if bounds or flags.action_kind != "auto":
         raise LogError("--env-id gives the spaces, so it goes with no flag for their bounds or their kind.")
     try:
-        with gym.make(flags.env_id) as env:
-            return env.observation_space, env.action_space, env.spec
+        env = gym.make(flags.env_id)
     except (gym.error.Error, ImportError) as error:
         raise LogError(f"Cannot make {flags.env_id}: {error}") from error
+    env.close()
+    return env.observation_space, env.action_space, env.spec
 
 
 def make_dataset(flags: Flags) -> None:

@@ -59,9 +59,10 @@ def action_space(log: Log, low: Sequence[float], high: Sequence[float], kind: st
 def fit_to_space(log: Log, role: str, space: Any) -> None:
     """Gives the role's values the space's shape and type. One that is just past a bound is clipped."""
     values = log.arrays[role]
-    if not isinstance(space, Box | Discrete) or values[0].size != np.prod(space.shape):
+    shape = space.shape or ()
+    if not isinstance(space, Box | Discrete) or values[0].size != np.prod(shape):
         raise LogError(f"Each row of the {role} has {values[0].size} numbers, which does not fit {space}.")
-    values = values.reshape(len(values), *space.shape)
+    values = values.reshape(len(values), *shape)
     low, high = (space.low, space.high) if isinstance(space, Box) else (space.start, space.start + space.n - 1)
     is_whole = np.issubdtype(space.dtype, np.integer)
     slack = 0 if is_whole else SLACK * np.nan_to_num(high.astype(float) - low, posinf=0)
