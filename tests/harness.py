@@ -14,7 +14,8 @@ from benchmark.checking.saved import checkpoint, differences, learned, metrics, 
 from benchmark.checking.table import TABLE
 
 ROOT = Path(__file__).resolve().parent.parent
-FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
+FIXTURES = ROOT / "tests" / "fixtures" / "format-1"  # a run folder of each script, from the first release that had it
+RELEASED = ROOT / "tests" / "fixtures" / "974720c"  # and from the last with the longer scripts
 
 
 def to_argv(flags):
@@ -36,6 +37,11 @@ class Script(checking.Script):
     def known(self, **flags):
         assert all(any(script.has(name) for script in OURS) for name in flags), f"no script has one of {flags}"
         return super().known(**flags)
+
+    @property
+    def as_released(self):
+        """Newer flags, with the values under which it does as it did without them."""
+        return {field.name: field.metadata["was"] for field in dataclasses.fields(self.module.Args) if field.metadata}
 
     def settings(self, flags):
         """Through the command line, so that the flags that are not given come from the run's folder."""
@@ -67,7 +73,8 @@ def assert_same_learning(one, other):
     """The same episodes, and the same weights, optimisers, replay and random state."""
     for tag in ("charts/episodic_return", "charts/episodic_length"):
         assert metrics(one, tag) == metrics(other, tag)
-    assert list(differences(learned(one), learned(other))) == []
+    differing = list(differences(learned(one), learned(other)))
+    assert not differing, differing
 
 
 def assert_same_run(one, other):

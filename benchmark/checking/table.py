@@ -166,6 +166,7 @@ TABLE = {
         | dict(batch_size=128, policy_lr=3e-3, q_lr=3e-3, alpha=0.05, tau=0.05, train_frequency=4),
         -7,
         probe="envs.goals:GoalProbe",
+        tiny=dict(extra_reward="drop"),
         exempt={"test_any_observation_is_flattened": "it takes only goal envs"},
     ),
     "iql": Row(

@@ -7,12 +7,16 @@ from typing import Any
 MAX_DEPTH = 100  # levels of tables and lists; Python's own parsers give up, with a traceback, at a few hundred
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 # What a run did if it is older than the flag: in one script, and in all of them.
+ADDED_TO_ATARI = {"auto_fire": False, "grayscale": True, "round_pixels": True}
 ADDED_FLAGS: dict[str, dict[str, Any]] = {
-    "dqn_atari": {"scale_pixels": True, "orthogonal_init": False, "auto_fire": False},
-    "rainbow_atari": {"orthogonal_init": False, "auto_fire": False},
-    "ppo_atari": {"auto_fire": False},
-    "dqfd": {"auto_fire": False},
-    "sac_ae": {"autoencoder_updates": 0},
+    "dqn_atari": {"scale_pixels": True, "orthogonal_init": False, **ADDED_TO_ATARI},
+    "rainbow_atari": {"orthogonal_init": False, **ADDED_TO_ATARI},
+    "ppo_atari": ADDED_TO_ATARI,
+    "dqfd": ADDED_TO_ATARI,
+    "sac_ae": {"autoencoder_updates": 0, "round_pixels": True, "partial_obs": True},
+    "sac_her": {"extra_reward": "drop"},
+    "ppo_vision": {"partial_obs": True},
+    "ppo_icm": {"partial_obs": True},
 }
 ADDED_TO_ALL: dict[str, Any] = {"env_wrappers": [], "train_wrappers": [], "init_from": ""}
 

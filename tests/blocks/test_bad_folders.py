@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 
 import pytest
 from harness import BY_NAME, checkpoint, refusal, refused_resume
@@ -39,9 +38,8 @@ def test_a_foreign_folder_is_left_alone(script, tmp_path):
     assert "Cannot use" in refusal(script, lambda: script.train(tmp_path / "thesis" / "draft.tex"))
 
 
-def test_runs_started_in_the_same_second_get_their_own_folders(script, tmp_path, monkeypatch):
+def test_runs_with_the_same_flags_get_their_own_folders(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(time, "strftime", lambda *_: "now")
     for _ in range(2):
         script.module.train(*script.parse(total_timesteps=8, exp_name="a/b c"))
     folders = list((tmp_path / "runs").iterdir())

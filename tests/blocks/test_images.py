@@ -1,4 +1,4 @@
-"""A script for pixels keeps every plane of an image, or says what it does to them."""
+"""A script for pixels keeps every plane of an image, or refuses the image."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ def planes(script, count, first=False):
 
 
 @only("Frames")
-@pytest.mark.parametrize(("count", "first"), [(6, False), (9, True)])
+@pytest.mark.parametrize(("count", "first"), [(3, False), (6, False), (9, True)])
 def test_many_planes_all_reach_the_agent(script, tmp_path, capsys, count, first):
     run = script.train(tmp_path, **planes(script, count, first), total_timesteps=32)
     newest_frame = run.parts["envs"].obs[0, -1]
@@ -22,21 +22,26 @@ def test_many_planes_all_reach_the_agent(script, tmp_path, capsys, count, first)
 
 
 @only("make_atari_env")
-def test_turning_colours_grey_is_announced(script, tmp_path, capsys):
-    script.train(tmp_path, **planes(script, 3), total_timesteps=16)
-    assert "turns the three planes grey. If colours or codes matter, use ppo_vision.py" in capsys.readouterr().err
-
-
-@only("make_atari_env")
 def test_a_camera_beside_a_vector_is_sent_to_the_script_that_takes_both(script, tmp_path):
     assert "ppo_vision.py" in refused(script, tmp_path, env_id="quirks:Cockpit", env_kwargs={})
 
 
+@only("Frames")
+def test_pixels_that_bytes_cannot_hold_are_rounded_only_on_request(script, tmp_path):
+    flags = script.probe(obs="float image")
+    assert "--round-pixels" in refused(script, tmp_path, **flags)
+    assert script.train(tmp_path, **flags, round_pixels=True, total_timesteps=16).finished
+
+
+@only("make_atari_env")
+def test_colours_turn_gray_on_request(script):
+    assert script.agent(**planes(script, 3), grayscale=True)[1].observation_space.shape == (4, 36, 36)
+
+
 @only("Rendered")
-def test_filming_in_place_of_a_camera_is_announced(script, tmp_path, capsys):
-    script.train(tmp_path, env_id="quirks:Cockpit", total_timesteps=16)
-    warning = capsys.readouterr().err
-    assert "render()" in warning and "ppo_vision.py" in warning
+def test_a_camera_is_not_replaced_by_a_rendering_unasked(script, tmp_path):
+    assert "ppo_vision.py" in refused(script, tmp_path, env_id="quirks:Cockpit", env_kwargs={})
+    assert script.train(tmp_path, env_id="quirks:Cockpit", total_timesteps=16, partial_obs=True).finished
 
 
 def steps_of_a_breakout_game_without_fire(env):
@@ -78,7 +83,7 @@ def test_a_game_that_lost_a_life_is_replayed_as_it_was_played_even_if_it_is_olde
     if not has_flag:
         del record["auto_fire"]
     resumed = recorder(True)
-    obs, _, restored = resumed.replay([record])
-    assert restored
-    assert np.array_equal(obs, played.obs)
+    resumed.restart()
+    obs = resumed.replay([record])
+    assert resumed.length == 60 and np.array_equal(obs, played.obs)
     assert resumed.record()["auto_fire"] == has_flag

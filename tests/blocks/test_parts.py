@@ -4,8 +4,7 @@ import collections
 
 import numpy as np
 import pytest
-import torch
-from harness import checkpoint, refused
+from harness import checkpoint, refusal
 
 pytestmark = pytest.mark.once
 
@@ -37,33 +36,28 @@ def test_numpy_scalars_and_plain_dicts_come_back(script, tmp_path, register):
     script.train(tmp_path, stop_at=20)
     assert checkpoint(tmp_path)["counters"]["updates"] == 7  # it loads with weights_only
     tracker = Tracker(None)
-    restored = {"stale": 1}
+    restored = {"visits": np.zeros(3, np.uint8)}
     seen = collections.Counter()
     register(tracker=tracker, counters=restored, seen=seen)
     script.resume(tmp_path)
-    assert tracker.state == np.float32(0.1) and type(tracker.state) is np.float32
+    assert tracker.state == np.float32(0.1)
     assert restored.keys() == counters.keys() and restored[1, 2] == [0.5, None] and seen == {"a": 2, "b": 1}
     np.testing.assert_array_equal(restored["visits"], counters["visits"], strict=True)
-
-
-def test_an_older_checkpoint_with_a_numpy_scalar_is_not_called_damaged(script, tmp_path, register):
-    script.train(tmp_path, stop_at=20)
-    torch.save(checkpoint(tmp_path) | {"tracker": {"value": np.float64(2.5)}}, tmp_path / "checkpoint.pt")
-    tracker = Tracker(None)
-    register(tracker=tracker)
-    script.resume(tmp_path)
-    assert tracker.state == 2.5
 
 
 @pytest.mark.parametrize(
     ("parts", "words"),
     [
-        ({"history": [1, 2]}, "cannot hold history, which is a list"),
-        ({"extra": {"schedule": lambda step: step}}, "cannot hold extra/schedule, which is a function"),
-        ({"tracker": Tracker(collections.deque([1]))}, "cannot hold tracker/value, which is a deque"),
-        ({"step": {}}, "has a step of its own"),
+        ({"extra": {"schedule": lambda step: step}}, "cannot hold /extra/schedule: <class 'function'>"),
+        ({"tracker": Tracker(collections.deque([1]))}, "cannot hold /tracker/value: <class 'collections.deque'>"),
     ],
 )
 def test_what_cannot_be_saved_is_named_at_the_start(script, tmp_path, register, parts, words):
     register(**parts)
-    assert words in refused(script, tmp_path)
+    assert words in refusal(script, lambda: script.train(tmp_path)) and not (tmp_path / "metrics.csv").exists()
+
+
+def test_a_part_cannot_take_a_name_of_the_checkpoints_own(script, tmp_path, register):
+    register(step={})
+    with pytest.raises(TypeError, match="multiple values for keyword argument 'step'"):
+        script.train(tmp_path)

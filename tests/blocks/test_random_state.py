@@ -56,10 +56,9 @@ def test_another_devices_generator_is_saved_too(script, monkeypatch):
         set_rng_state=lambda state, device: generator.set_state(state),
     )
     monkeypatch.setattr(torch, "get_device_module", lambda device: backend)
-    generators = script.module.Generators("cuda:1")
-    saved = generators.state_dict()
+    saved = script.module.random_state("cuda:1")
     noise = torch.rand(3, generator=generator)
-    generators.load_state_dict(saved)
+    script.module.set_random_state(saved, "cuda:1")
     assert torch.equal(torch.rand(3, generator=generator), noise)
 
 

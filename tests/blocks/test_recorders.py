@@ -16,7 +16,8 @@ def test_an_endless_episode_does_not_fill_the_memory(script):
     for _ in range(30_100):
         recorder.advance(np.zeros(1, int))
     assert len(recorder.actions) == 30_000
-    assert recorder.replay([recorder.record()])[1:] == (True, False)  # a fresh episode, and not the recorded one
+    recorder.replay([recorder.record()])
+    assert (recorder.episode, recorder.length) == (2, 0)  # a fresh episode, and not the recorded one
 
 
 @only("make_atari_env")

@@ -7,7 +7,11 @@ import shutil
 
 import pytest
 from harness import (
+    BY_NAME,
     FIXTURES,
+    RELEASED,
+    Script,
+    assert_same_learning,
     checkpoint,
     metrics,
 )
@@ -18,25 +22,40 @@ from benchmark.reporting import read as report_read
 
 
 @pytest.mark.slow
-def test_a_run_folder_of_format_1_resumes_and_plays(script, tmp_path, monkeypatch, capsys):
-    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("fixtures", [FIXTURES, RELEASED], ids=["first", "974720c"])
+def test_a_run_folder_of_format_1_resumes_and_plays(script, fixtures, tmp_path, monkeypatch, capsys):
+    if fixtures == RELEASED and not (RELEASED / script.name).exists():
+        pytest.skip("the script is newer than that release")
+    others = set(BY_NAME) - {script.name}
+    shutil.copytree(fixtures, tmp_path, dirs_exist_ok=True, ignore=lambda *_: others)  # data sets and teachers too
     monkeypatch.chdir(tmp_path)
     folder, before = tmp_path / script.name, metrics(tmp_path / script.name)
     assert checkpoint(folder)["step"] < 96
-    assert play.main([script.name, "--best"]) == 0  # through the script of that time
+    assert play.main([script.name, "--best", "--episodes=1"]) == 0
     assert math.isfinite(json.loads(capsys.readouterr().out.splitlines()[-1])["mean"])
-    script.resume(folder)  # with today's
+    script.resume(folder)
     assert checkpoint(folder)["step"] >= 96 and metrics(folder)[: len(before)] == before
-    assert play.main([script.name]) == 0 and "A fresh one starts" not in capsys.readouterr().err
+    assert play.main([script.name, "--episodes=1"]) == 0 and "A fresh one starts" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.only(lambda script: script.name == "dqn_atari")
+def test_a_program_that_names_no_newer_flag_resumes_its_released_run_as_it_began(script, tmp_path):
+    released = Script(RELEASED / script.name / "script.py")
+    released.train(tmp_path / "whole")
+    released.train(tmp_path / "resumed", stop_at=50)
+    script.train_from_python(**script.flags(run_dir=tmp_path / "resumed"))
+    assert_same_learning(tmp_path / "whole", tmp_path / "resumed")
 
 
 @pytest.mark.slow
 def test_a_report_averages_a_seed_of_format_1_with_a_new_one(script, tmp_path):
     shutil.copytree(FIXTURES / script.name, tmp_path / "old")
     shutil.copytree(FIXTURES / script.name, tmp_path / "new")
-    config = script.module.read_config(tmp_path / "new")
-    args = dataclasses.replace(config["args"], seed=2, **script.known(orthogonal_init=False))
-    script.module.write_config(tmp_path / "new", args, config["options"])
+    config = json.loads((tmp_path / "new" / "config.json").read_text())
+    args, _ = script.settings({"run_dir": tmp_path / "new", "seed": 2})
+    flags = script.module.json_flags(args) | script.known(orthogonal_init=False)
+    (tmp_path / "new" / "config.json").write_text(json.dumps(config | {"args": flags}))
     old, new = (report_read.read_plainrl(tmp_path / name, "evaluation") for name in ("old", "new"))
     assert [group.runs for group in report_groups.make_groups([old, new], [])] == [[old, new]]
 

@@ -35,6 +35,13 @@ def test_every_script_has_a_row_in_the_table():
     assert {path.stem for path in (ROOT / "algos").glob("[a-z]*.py")} == set(BY_NAME)
 
 
+def test_scripts_stay_short_enough_to_read():
+    """A remedy that does not fit belongs in a library call, a wrapper, the command or a tool: see CONTRIBUTING.md."""
+    lengths = {name: len(script.source.splitlines()) for name, script in BY_NAME.items()}
+    assert lengths["sac"] < 1050
+    assert statistics.median(lengths.values()) < 1150
+
+
 def lone_argv(script):
     env_id = "Pendulum-v1" if "box" in script.actions else "ALE/Pong-v5" if script.pixels else "CartPole-v1"
     env_id = script.module.Args.env_id if script.name in ("ppo_masked", "ppo_vision", "ppo_morphology") else env_id
@@ -83,7 +90,7 @@ def test_the_header_names_every_dependency(script):
 def test_the_run_folder(script, tmp_path):
     script.train(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    assert list(config) == ["format", "algorithm", "args", "options", "versions"]
+    assert set(config) == {"format", "algorithm", "args", "options", "versions"}
     assert (config["format"], config["algorithm"], config["options"]["exp_name"]) == (1, script.name, script.path.stem)
     assert config["args"].keys() | config["options"].keys() == flag_names(script.module)
     assert (tmp_path / "script.py").read_bytes() == script.path.read_bytes()

@@ -63,11 +63,11 @@ def test_a_parent_that_does_not_fit_is_named(script, tmp_path):
     def message(parent, **flags):
         return refused(script, tmp_path, init_from=tmp_path / parent, **flags)
 
-    assert "actor.0.weight is [8, 3] in" in message("parent", hidden_size=16)
+    assert "actor.0.weight: copying a param with shape torch.Size([8, 3])" in message("parent", hidden_size=16)
     assert "does not fit" in message("td3")
     assert "--no-norm-obs" in message("parent", norm_obs=True)
-    assert "cannot read" in message("nowhere")
-    assert "cannot read" in message("parent/config.json")
+    assert "missing or damaged" in message("nowhere")
+    assert "missing or damaged" in message("parent/config.json")
 
 
 @once

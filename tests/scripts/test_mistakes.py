@@ -47,7 +47,7 @@ def test_a_replay_larger_than_memory_is_refused_unless_the_run_is_short(script, 
 @pytest.mark.parametrize("source", ["reward", "obs"])
 def test_a_nan_from_the_env_stops_the_run_and_names_the_step(script, tmp_path, source, capsys):
     flags = script.probe(fault=[source, 50], obs="float image" if script.pixels else "vector")
-    flags |= script.known(num_minibatches=1) | {"num_envs": 1, "checkpoint_every": 16}
+    flags |= script.known(num_minibatches=1, round_pixels=True) | {"num_envs": 1, "checkpoint_every": 16}
     message = refusal(script, lambda: script.train(tmp_path, **flags), status=1)
     assert "at step 50" in message and f"env's {source}" in message + capsys.readouterr().err
     assert 48 <= checkpoint(tmp_path)["step"] < 50

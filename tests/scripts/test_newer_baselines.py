@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from harness import checkpoint, plain, refusal, refused, spy
+from harness import checkpoint, plain, refused, spy
 
 from benchmark.checking.envs.games import Quiz, TwoSteps
 from benchmark.checking.envs.goals import Reach
@@ -112,7 +112,11 @@ def test_a_new_goal_was_achieved_later_in_the_same_episode(script, tmp_path, end
     runs = []
     with script.watching(runs.append):
         script.train_from_python(**flags, run_dir=tmp_path, total_timesteps=132, eval_episodes=1)
-    agent, buffer, goals = runs[0].parts["agent"], runs[0].parts["buffer"], script.module.Goals(runs[0].eval_env)
+    agent, buffer, goals = (
+        runs[0].parts["agent"],
+        runs[0].parts["buffer"],
+        script.module.Goals(runs[0].eval_env, runs[0].args),
+    )
     batch = script.module.sample_batch(agent, buffer, goals, runs[0].rng, runs[0].args)
     places = {}  # by the point that a step led to
     for step in range(44 - 27, 44):
@@ -130,25 +134,6 @@ def test_a_new_goal_was_achieved_later_in_the_same_episode(script, tmp_path, end
     arrived = (batch.next_obs[:, :4] - batch.next_obs[:, 4:8]).norm(dim=1) < 0.3
     assert torch.equal(batch.reward, arrived.float() - 1) and torch.equal(batch.terminated.bool(), arrived & ends)
     assert torch.equal(batch.obs[:, 4:8], batch.next_obs[:, 4:8])
-
-
-@only("Goals")
-def test_an_env_without_goals_or_without_a_batched_reward_is_named(script, tmp_path, monkeypatch):
-    assert "try sac.py" in refused(script, tmp_path, env_id="Pendulum-v1", env_kwargs={})
-    monkeypatch.setattr(Reach, "compute_reward", lambda self, got, goal, info: info[0]["cost"] if len(info) else 0.0)
-    flags = {"env_id": script.full_name("envs.goals:Reach")}
-    assert "reads 'cost' from info" in refusal(script, lambda: script.train(tmp_path / "info", **flags), 1)
-    monkeypatch.setattr(Reach, "compute_reward", lambda *_: 0.0)
-    assert "last axis" in refusal(script, lambda: script.train(tmp_path / "run", **flags), 1)
-
-
-@only("Goals")
-def test_a_wrapper_that_changes_the_reward_gets_a_warning(script, tmp_path, capsys):
-    flags = {"env_id": script.full_name("envs.goals:Reach")}
-    script.train(tmp_path / "plain", **flags)
-    assert "compute_reward" not in capsys.readouterr().err
-    script.train(tmp_path / "clipped", env_wrappers=["gymnasium.wrappers:ClipReward", '{"min_reward": -0.5}'], **flags)
-    assert capsys.readouterr().err.count("compute_reward") == 1
 
 
 @only("expectile")

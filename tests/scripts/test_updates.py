@@ -125,7 +125,7 @@ def test_the_temperature_can_be_fixed(script, tmp_path):
 def test_replay_holds_raw_observations_and_normalises_them_when_sampled(script, tmp_path):
     run = script.train(tmp_path, norm_obs=True, batch_size=500)
     parts = [run.parts["agent"], run.parts["buffer"]]
-    parts += [script.module.Goals(run.eval_env)] if script.has("Goals") else []
+    parts += [script.module.Goals(run.eval_env, run.args)] if script.has("Goals") else []
     batch = script.module.sample_batch(*parts, run.rng, run.args)
     assert run.parts["buffer"].columns[0][:, -3:].mean() > 100
     assert max(batch.obs.mean().abs(), batch.next_obs.mean().abs()) < 0.3
