@@ -544,9 +544,10 @@ def require_discrete(space: gym.Space) -> None:
 
 # <<< shared: discrete actions
 # >>> shared: user env
-def gym_make(args: Args, **kwargs: Any) -> gym.Env:
-    """The user's env, in its --env-wrappers. Keywords go to `gym.make`."""
-    warnings.filterwarnings("ignore", ".*is out of date")  # published scores are on the older versions
+def gym_make(args: Args, **kwargs: Any) -> gym.Env:  # the user's env, in its --env-wrappers
+    warnings.filterwarnings("ignore", ".*is out of date|compiler attribute")  # published scores are on older versions
+    if "mujoco" in sys.modules:  # it has warned about the first env's model file, and would for every other
+        sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
     with failing(f"Cannot make {name_of(args.env_id)}", gym.error.Error, ImportError, TypeError):
         env = gym.make(find_env(args.env_id), **from_json(args.env_kwargs) | kwargs)
     return apply_wrappers(env, args.env_wrappers)
@@ -791,9 +792,8 @@ def say(message: str, stream: Any = None) -> bool:
     return False
 
 
-def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:
-    """A copy on the module's device. Integers, such as pixels, keep their type; the rest become float32."""
-    dtype = array.dtype if array.dtype.kind in "iu" else np.float32
+def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:  # a copy, on the module's device
+    dtype = array.dtype if array.dtype.kind in "iu" else np.float32  # integers, such as pixels, keep their type
     return torch.from_numpy(array.astype(dtype)).to(first_parameter(module).device)
 
 
@@ -834,7 +834,7 @@ def portable(state: Any, place: str = "") -> Any:  # so that a file loads anywhe
     if type(state) in (list, tuple, set):
         return type(state)(portable(item, place) for item in state)
     if isinstance(state, np.ndarray | Tensor | np.generic):
-        return state.item() if isinstance(state, np.generic) else torch.as_tensor(state).cpu()
+        return state.tolist() if np.isscalar(state) or state.dtype == np.uint32 else torch.as_tensor(state).cpu()
     require(isinstance(state, int | float | str | bytes | None), f"A checkpoint cannot hold {place}: {type(state)}")
     return state
 
@@ -884,7 +884,7 @@ class Run(contextlib.ExitStack):
         self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
         with seed_all(stream_seed(args.seed, "global"), self.device) as undo, contextlib.ExitStack() as closing:
             self.eval_env = closing.enter_context(make_env(args))
-            is_scaled = any(hasattr(wrapper, "return_rms") for wrapper in wrappers_of(self.eval_env))
+            is_scaled = not self.config and any(hasattr(layer, "return_rms") for layer in wrappers_of(self.eval_env))
             require(not is_scaled, "NormalizeReward would distort evaluation. Use --norm-reward or --train-wrappers.")
             self.push(undo.pop_all())  # from here on, it is the run's end that gives the generators back
             if options.eval_episodes:  # or else only the env's spaces are needed, and a robot allows one connection
@@ -1036,7 +1036,7 @@ class Run(contextlib.ExitStack):
             vars(self).update({name: saved[name] for name in ("id", "step", "last_return")}, previous=saved["step"])
             for name, part in [("agent", self.agent)] if self.finished else self.parts.items():
                 if isinstance(part, dict):
-                    arrays = {key: saved[name][key].numpy() for key in part if isinstance(part[key], np.ndarray)}
+                    arrays = {key: np.asarray(saved[name][key]) for key in part if isinstance(part[key], np.ndarray)}
                     dict.update(part, copy.deepcopy(saved[name] | arrays))
                 else:
                     part.load_state_dict(saved[name])

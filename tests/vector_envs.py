@@ -89,3 +89,11 @@ def pendulums(num_envs, seed):
 
 
 pendulums.seeds = []
+
+
+class Undeclared(Counters):
+    """It resets in the step that ends an episode, and its metadata does not say so."""
+
+    def __init__(self, num_envs, own_metadata=False):
+        super().__init__(num_envs, "SameStep")
+        self.metadata = {"render_modes": []} if own_metadata else VectorEnv.metadata

@@ -42,9 +42,6 @@ def learned(folder: Path | str) -> dict[str, Any]:
     state = {name: part for name, part in checkpoint(folder).items() if name not in NOT_LEARNED}
     if "records" in state.get("envs", {}):  # an emulator's saved bytes may differ where its game does not
         state["envs"] = [record["outcome"] for record in state["envs"]["records"]]
-    for generators in filter(None, [state.get("global_rng"), *state.get("rank_generators", {}).get("states", [])]):
-        numpy_state = generators["numpy"]["state"]
-        numpy_state["key"] = torch.as_tensor(numpy_state["key"]).tolist()  # as earlier releases kept it
     return plain(state)
 
 

@@ -5,7 +5,7 @@ import sys
 from unittest import mock
 
 import pytest
-from harness import board_points, checkpoint, metrics
+from harness import BY_NAME, board_points, checkpoint, metrics, to_argv
 
 pytestmark = pytest.mark.once
 
@@ -67,3 +67,10 @@ def test_a_resumed_run_is_the_same_run_in_wandb(script, tmp_path):
     logs = list((tmp_path / "run" / "wandb").glob("offline-run-*/run-*.wandb"))
     assert {log.name for log in logs} == {f"run-{checkpoint(tmp_path / 'run')['id']}.wandb"}
     assert all(b"eval/return" in log.read_bytes() and b"global_step" in log.read_bytes() for log in logs)
+
+
+def test_a_warning_of_mujoco_is_not_repeated_for_every_env(tmp_path):
+    script = BY_NAME["a2c"]
+    flags = script.flags(env_id="HalfCheetah-v4", env_kwargs={"max_episode_steps": 5}, num_envs=8)
+    command = script.start(tmp_path, to_argv(flags)).wait()
+    assert command.status == 0 and command.output.count("is deprecated") <= 1, command.output

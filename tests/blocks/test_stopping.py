@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -121,3 +122,15 @@ def test_a_network_added_to_the_agent_is_checkpointed(script, tmp_path, monkeypa
     monkeypatch.setattr(script.module.Agent, "__init__", with_extra)
     script.train(tmp_path)
     assert checkpoint(tmp_path)["agent"]["extra"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("every", "saved"), [(50_000, 38), (0, 0)])
+def test_a_slow_env_is_checkpointed_by_the_clock(script, tmp_path, monkeypatch, every, saved):
+    """Each iteration takes ten minutes, until the simulator is lost."""
+    now = [0.0]
+    monkeypatch.setattr(script.module, "time", SimpleNamespace(monotonic=lambda: now[-1]))
+    with script.watching(lambda run: now.append(now[-1] + 600)), pytest.raises(ZeroDivisionError):
+        script.module.train(
+            *script.parse(run_dir=tmp_path, checkpoint_every=every, **script.probe(fault=["raise", 20]))
+        )
+    assert checkpoint(tmp_path)["step"] == saved

@@ -26,9 +26,13 @@ def test_it_trains_resumes_exactly_and_moves_between_devices(script, tmp_path):
     ("right", "wrong", "complaint"),
     [
         ("torch.randn_like(mean)", "torch.randn(mean.shape)", "two devices"),
-        ("else np.float32\n    return torch.from_numpy", "else np.float64\n    return torch.from_numpy", "no float64"),
-        ("state[self.device.type] = self.backend.get_rng_state(self.device)", "pass", "KeyError"),
-        ("self.backend.set_rng_state(state[self.device.type].clone(), self.device)", "pass", "AssertionError"),
+        ("else np.float32  # integers", "else np.float64  # integers", "no float64"),
+        ("torch.get_rng_state(), **own}", "torch.get_rng_state()}", "KeyError"),
+        (
+            '    if device != "cpu":\n        torch.get_device',
+            "    if False:\n        torch.get_device",
+            "AssertionError",
+        ),
     ],
 )
 def test_the_device_catches_a_planted_mistake(tmp_path, right, wrong, complaint):
@@ -39,14 +43,14 @@ def test_the_device_catches_a_planted_mistake(tmp_path, right, wrong, complaint)
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "ddpg"])
-def test_a_step_uploads_an_observation_and_a_batch_and_reads_only_the_action(tmp_path, name):
+def test_a_step_uploads_an_observation_and_a_batchs_columns_and_reads_only_the_action(tmp_path, name):
     command = on_device("transfers_in_a_step", BY_NAME[name].path, tmp_path)
-    assert ast.literal_eval(command.output.splitlines()[-1]) == {"uploads": 2, "reads": 1}
+    assert ast.literal_eval(command.output.splitlines()[-1]) == {"uploads": 1 + 5, "reads": 1}
 
 
-def test_a_loss_that_overflows_is_noticed_before_the_next_checkpoint(tmp_path):
+def test_a_loss_that_overflows_ends_the_run(tmp_path):
     command = on_device("overflows", BY_NAME["dqn"].path, tmp_path)
-    assert "losses/td_loss is NaN or infinite at step 40" in command.output
+    assert "losses/td_loss is NaN or infinite at step 96" in command.output
 
 
 def test_an_env_of_tensors_is_stepped_without_a_transfer(tmp_path):

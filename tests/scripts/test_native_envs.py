@@ -2,6 +2,7 @@
 
 import collections
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -102,3 +103,10 @@ def test_what_cannot_work_is_named(script, tmp_path):
     for message, keywords in faults.items():
         flags = counters | {"env_kwargs": keywords}
         assert message in refusal(script, lambda f=flags, name=message: script.train(tmp_path / name, **f), 1)
+
+
+@pytest.mark.parametrize("own_metadata", [False, True])
+def test_an_env_that_does_not_say_when_it_resets_is_refused(script, tmp_path, monkeypatch, own_metadata):
+    monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", "NextStep")  # as AtariVectorEnv leaves it
+    flags = {"env_id": "vector_envs:Undeclared", "env_kwargs": {"own_metadata": own_metadata}}
+    assert "autoreset_mode" in refused(script, tmp_path, **flags)

@@ -95,9 +95,12 @@ def test_a_signal_to_any_rank_stops_all_and_the_run_continues_exactly(script, tm
 def test_a_run_continues_on_another_number_of_ranks_with_its_episodes(script, tmp_path, capsys):
     script.train(tmp_path / "run", stop_at=32, num_envs=4, total_timesteps=160)
     commands = run_ranks(script.path, [["--run-dir=run"]] * 2, tmp_path, {0: signal_at(15, "SIGUSR1")})
-    assert statuses(commands) == [128 + signal.SIGUSR1] * 2 and "fresh" not in commands[0].output + commands[1].output
+    assert (
+        statuses(commands) == [128 + signal.SIGUSR1] * 2
+        and "A fresh one starts" not in commands[0].output + commands[1].output
+    )
     script.resume(tmp_path / "run")
-    assert checkpoint(tmp_path / "run")["step"] == 160 and "fresh" not in capsys.readouterr().err
+    assert checkpoint(tmp_path / "run")["step"] == 160 and "A fresh one starts" not in capsys.readouterr().err
     assert [length for _, length in metrics(tmp_path / "run", "charts/episodic_length")] == [7] * 20
 
 

@@ -67,7 +67,7 @@ def test_a_run_keeps_its_machine_when_the_file_changes(script, tmp_path):
     script.train(tmp_path / "whole", machine=task)
     script.train(tmp_path / "cut", stop_at=40, machine=task)
     task.write_text("a -> b reward 2\nb -> a")
-    assert "cannot become" in refusal(script, lambda: script.train(tmp_path / "cut", machine=task))
+    assert "cannot change" in refusal(script, lambda: script.train(tmp_path / "cut", machine=task))
     script.resume(tmp_path / "cut")
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from harness import metrics, refused
+from harness import BY_NAME, metrics, refusal, refused
 from quirks import Steady
 
 pytestmark = pytest.mark.only("Packed")
@@ -58,9 +58,14 @@ def test_an_image_of_any_size_and_number_of_planes_gives_an_action(script, shape
     assert env.action_space.contains(agent.act(env.reset()[0]))
 
 
-def test_a_part_that_it_cannot_see_is_announced(script, tmp_path, capsys):
-    script.train(tmp_path, env_id="minigrid:MiniGrid-Empty-5x5-v0", total_timesteps=16)
-    assert "does not see mission" in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["ppo_vision", "ppo_icm"])
+def test_a_mission_is_left_out_only_while_it_never_changes(tmp_path, capsys, name):
+    script = BY_NAME[name]
+    script.train(tmp_path / "same", env_id="minigrid:MiniGrid-Empty-5x5-v0", total_timesteps=16)
+    assert not capsys.readouterr().err
+    flags = {"env_id": "minigrid:MiniGrid-GoToDoor-5x5-v0", "total_timesteps": 64}
+    assert "mission changes" in refusal(script, lambda: script.train(tmp_path / "changing", **flags))
+    assert script.train(tmp_path / "anyway", **flags, partial_obs=True).finished
 
 
 def test_an_env_with_no_image_is_sent_to_another_script(script, tmp_path):
