@@ -15,7 +15,7 @@ return, and the policy takes one gradient step. The synchronous form of Mnih et 
     a2c_loss              that, with the value loss and the entropy bonus
 
 Defaults are Tianshou's for MuJoCo, with the RMSprop settings of pytorch-a2c-ppo-acktr-gail, but no entropy bonus: next
-to scaled rewards the usual 0.01 makes a Gaussian policy spread without end. Beyond the paper: GAE, normalised
+to scaled rewards the usual 0.01 makes a Gaussian's std grow without end. Beyond the paper: GAE, normalised
 observations and rewards, orthogonal initialisation, and bootstrapping through time limits.
 """
 
@@ -91,7 +91,7 @@ class Args:
     vf_coef: NonNegative = 0.5  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
     norm_obs: bool = True  # standardise observations with running statistics
-    norm_reward: bool = True  # scale rewards by the running spread of the return
+    norm_reward: bool = True  # scale rewards by the return's running standard deviation
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
@@ -104,7 +104,7 @@ def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequen
 
 # >>> shared: gaussian
 class Gaussian(nn.Module):
-    """A policy over Box actions. The actor gives the mean; the spread is learned, and the same in every state."""
+    """A policy over Box actions. The actor gives the mean; the log std is learned, and the same in every state."""
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
@@ -342,7 +342,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count
@@ -362,7 +362,7 @@ class Normalizer(nn.Module):
 # <<< shared: normalizer
 # >>> shared: reward scaler
 class RewardScaler:
-    """Divides rewards by the running spread of the discounted return, so that values are of order 1 in any env."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma

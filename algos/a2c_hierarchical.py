@@ -91,7 +91,7 @@ class Args:
     vf_coef: NonNegative = 0.5  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
     norm_obs: bool = True  # standardise observations with running statistics
-    norm_reward: bool = True  # scale rewards by the running spread of the return
+    norm_reward: bool = True  # scale rewards by the return's running standard deviation
     num_codes: Width = 4  # the manager's choices
     span: Size = 8  # steps between them
     code_spread: NonNegative = 2.0  # the size of a code's first leaning; 0: all codes start alike
@@ -107,7 +107,7 @@ def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequen
 
 # >>> shared: gaussian
 class Gaussian(nn.Module):
-    """A policy over Box actions. The actor gives the mean; the spread is learned, and the same in every state."""
+    """A policy over Box actions. The actor gives the mean; the log std is learned, and the same in every state."""
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
@@ -420,7 +420,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count
@@ -440,7 +440,7 @@ class Normalizer(nn.Module):
 # <<< shared: normalizer
 # >>> shared: reward scaler
 class RewardScaler:
-    """Divides rewards by the running spread of the discounted return, so that values are of order 1 in any env."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma

@@ -91,8 +91,8 @@ class Args:
     vf_coef: NonNegative = 0.5  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
     norm_obs: bool = True  # standardise observations with running statistics
-    norm_reward: bool = True  # scale rewards by the running spread of the return
-    reward_noise: NonNegative = 0.0  # the spread of Gaussian noise added to the reward that is learned from
+    norm_reward: bool = True  # scale rewards by the return's running standard deviation
+    reward_noise: NonNegative = 0.0  # the standard deviation of noise added to the reward that is learned from
     warmup_fraction: Fraction = 0.2  # the share of the run over which the estimate takes the reward's place
     num_discounts: Annotated[int, 1, 100] = 2  # value heads, besides the estimator
 
@@ -107,7 +107,7 @@ def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequen
 
 # >>> shared: gaussian
 class Gaussian(nn.Module):
-    """A policy over Box actions. The actor gives the mean; the spread is learned, and the same in every state."""
+    """A policy over Box actions. The actor gives the mean; the log std is learned, and the same in every state."""
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
@@ -378,7 +378,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count
@@ -398,7 +398,7 @@ class Normalizer(nn.Module):
 # <<< shared: normalizer
 # >>> shared: reward scaler
 class RewardScaler:
-    """Divides rewards by the running spread of the discounted return, so that values are of order 1 in any env."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma

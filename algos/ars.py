@@ -153,11 +153,11 @@ def perturbed(weight: Tensor, directions: Tensor, noise_std: float) -> Tensor:
 
 
 def search_step(directions: Tensor, scores: Tensor, top: int) -> Tensor:
-    """Dividing by the spread of the scores makes the step's size the same on any scale of reward."""
+    """Dividing by the scores' standard deviation makes the step's size the same on any scale of reward."""
     along, against = scores.chunk(2)
     best = torch.maximum(along, against).topk(top).indices
-    spread = torch.cat([along[best], against[best]]).std(correction=0)
-    gains = (along - against)[best] / spread.clamp(min=1e-8)
+    std = torch.cat([along[best], against[best]]).std(correction=0)
+    gains = (along - against)[best] / std.clamp(min=1e-8)
     return (gains[:, None, None] * directions[best]).mean(0)
 
 
@@ -222,7 +222,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count

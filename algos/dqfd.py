@@ -886,7 +886,7 @@ class GameRecorder(Recorder):
 
     def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
         self.saved_emulator = records[self.index]["emulator"]
-        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag goes on without
+        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag resumes without
         return super().replay(records)
 
 

@@ -14,7 +14,7 @@ replay buffer and a frozen target network keep that regression stable. Mnih et a
     dqn_loss       the loss, algorithm 1
     n_step_return  with --n-step, several rewards before the bootstrap
 
-Defaults are CleanRL's for Atari, but the first weights are orthogonal. Unlike the paper: Adam, a plain squared error,
+Defaults are CleanRL's for Atari, but the initialisation is orthogonal. Unlike the paper: Adam, a plain squared error,
 and a faster target network. Clipped rewards and lost lives are for learning only: logged returns are the scores of
 whole games. A step is 4 Atari frames. --no-scale-pixels gives the network raw pixels, as Tianshou's settings do.
 """
@@ -103,7 +103,7 @@ class Args:
     clip_reward: bool = True  # learn from the sign of the reward
     episodic_life: bool = True  # learn as if a lost life ended the episode
     scale_pixels: bool = True  # give the network pixels between 0 and 1, rather than 0 and 255
-    orthogonal_init: bool = field(default=True, kw_only=True)  # first weights that keep scaled pixels from fading
+    orthogonal_init: bool = field(default=True, kw_only=True)  # an initialisation that keeps scaled pixels from fading
     auto_fire: bool = field(default=True, kw_only=True)  # in training too, press FIRE for the agent after a lost life
     grayscale: bool = field(default=False, metadata={"was": True})  # turn your own colour images to grayscale
     round_pixels: bool = field(default=False, metadata={"was": True})  # accept that finer pixels become bytes
@@ -727,7 +727,7 @@ class GameRecorder(Recorder):
 
     def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
         self.saved_emulator = records[self.index]["emulator"]
-        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag goes on without
+        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag resumes without
         return super().replay(records)
 
 

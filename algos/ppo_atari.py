@@ -90,15 +90,15 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
-    update_epochs: Count = 4  # passes over each rollout
-    num_minibatches: Count = 4  # gradient steps in each pass
+    update_epochs: Count = 4  # epochs over each rollout
+    num_minibatches: Count = 4  # gradient steps in each epoch
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: NonNegative = 0.1  # epsilon: how far the probability ratio may stray from 1
     clip_vloss: bool = True  # clip the change in value by the same amount
     ent_coef: NonNegative = 0.01  # weight of the entropy bonus
     vf_coef: NonNegative = 0.25  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
-    target_kl: Annotated[float | None, 0, math.inf] = None  # make no more passes once the policy has moved this far
+    target_kl: Annotated[float | None, 0, math.inf] = None  # run no more epochs once the policy has moved this far
     clip_reward: bool = True  # learn from the sign of the reward
     episodic_life: bool = True  # learn as if a lost life ended the episode
     auto_fire: bool = field(default=False, kw_only=True)  # in training too, press FIRE for the agent after a lost life
@@ -267,7 +267,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
 @torch.inference_mode()
 def collect(agent: Agent, envs: "Envs", args: Args) -> Rollout:
-    """The CNN is dear, so its outputs are kept from acting, not computed again."""
+    """The CNN is expensive, so its outputs are kept from acting, not computed again."""
     steps = []
     for _ in range(args.num_steps):
         obs = envs.obs
@@ -670,7 +670,7 @@ class GameRecorder(Recorder):
 
     def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
         self.saved_emulator = records[self.index]["emulator"]
-        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag goes on without
+        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag resumes without
         return super().replay(records)
 
 

@@ -86,18 +86,18 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
-    update_epochs: Count = 4  # passes over each rollout
-    num_minibatches: Count = 4  # gradient steps in each pass
-    recompute_adv: bool = False  # estimate the advantages anew before each pass
+    update_epochs: Count = 4  # epochs over each rollout
+    num_minibatches: Count = 4  # gradient steps in each epoch
+    recompute_adv: bool = False  # estimate the advantages anew before each epoch
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: NonNegative = 0.2  # epsilon: how far the probability ratio may stray from 1
     clip_vloss: bool = False  # clip the change in value by the same amount
     ent_coef: NonNegative = 0.01  # weight of the entropy bonus
     vf_coef: NonNegative = 0.25  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
-    target_kl: Annotated[float | None, 0, math.inf] = None  # make no more passes once the policy has moved this far
+    target_kl: Annotated[float | None, 0, math.inf] = None  # run no more epochs once the policy has moved this far
     norm_obs: bool = False  # standardise observations with running statistics
-    norm_reward: bool = True  # scale rewards by the running spread of the return
+    norm_reward: bool = True  # scale rewards by the return's running standard deviation
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
@@ -366,7 +366,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count
@@ -386,7 +386,7 @@ class Normalizer(nn.Module):
 # <<< shared: normalizer
 # >>> shared: reward scaler
 class RewardScaler:
-    """Divides rewards by the running spread of the discounted return, so that values are of order 1 in any env."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma

@@ -3,7 +3,7 @@
 # dependencies = ["torch>=2.5", "gymnasium[classic-control,mujoco]>=1.3,<2", "numpy>=2", "tyro>=1.0",
 #   "tensorboard", "wandb>=0.32", "tqdm", "filelock>=3.30", "ale-py>=0.12", "psutil"]
 # ///
-"""Proximal Policy Optimization (PPO) for large batches: natively vectorised envs, and several learners under torchrun.
+"""Proximal Policy Optimization (PPO) for large batches: natively vectorised envs, and multi-GPU runs under torchrun.
 
 The rollout stays in tensors, on the device. Each rank steps its share of the envs and keeps their data. Ranks add up
 their gradients and their statistics, so each takes the step that one learner would take on the whole batch. PPO is
@@ -14,7 +14,7 @@ Schulman et al. 2017, arXiv 1707.06347.
 
     gae                the advantage estimate, eq. 11 and 12
     batch_weights      each step's share in a mean over all ranks
-    standardized       advantages with a mean of 0 and a spread of 1, over all ranks
+    standardized       advantages with a mean of 0 and a standard deviation of 1, over all ranks
     clipped_objective  eq. 7, for each step
     ppo_loss           this rank's part of the whole objective, eq. 9
     combine_gradients  the sum of the ranks' gradients
@@ -94,16 +94,16 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
-    update_epochs: Count = 4  # passes over each rollout
-    num_minibatches: Count = 4  # gradient steps in each pass
+    update_epochs: Count = 4  # epochs over each rollout
+    num_minibatches: Count = 4  # gradient steps in each epoch
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: NonNegative = 0.2  # epsilon: how far the probability ratio may stray from 1
     ent_coef: NonNegative = 0.0  # weight of the entropy bonus
     vf_coef: NonNegative = 0.25  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
-    target_kl: Annotated[float | None, 0, math.inf] = None  # make no more passes once the policy has moved this far
+    target_kl: Annotated[float | None, 0, math.inf] = None  # run no more epochs once the policy has moved this far
     norm_obs: bool = True  # standardise vector observations with running statistics
-    norm_reward: bool = True  # scale rewards by the running spread of the return
+    norm_reward: bool = True  # scale rewards by the return's running standard deviation
 
 
 class Tanh(nn.Module):
@@ -146,7 +146,7 @@ class NatureCNN(nn.Module):
 # <<< shared: nature cnn
 # >>> shared: gaussian
 class Gaussian(nn.Module):
-    """A policy over Box actions. The actor gives the mean; the spread is learned, and the same in every state."""
+    """A policy over Box actions. The actor gives the mean; the log std is learned, and the same in every state."""
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
@@ -456,7 +456,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count
@@ -483,8 +483,8 @@ class BatchNormalizer(Normalizer):
         """`forward`, with the statistics as they are now."""
         if not self.enabled:
             return lambda x: x
-        mean, spread = torch.tensor(np.stack([self.mean, self.std + 1e-4]), dtype=torch.float32).to(device)
-        return lambda x: ((x - mean) / spread).clamp(-10, 10)
+        mean, std = torch.tensor(np.stack([self.mean, self.std + 1e-4]), dtype=torch.float32).to(device)
+        return lambda x: ((x - mean) / std).clamp(-10, 10)
 
     def update_over_ranks(self, batch: Tensor, valid: Tensor) -> None:
         if not self.enabled:
@@ -504,7 +504,7 @@ class BatchNormalizer(Normalizer):
 
 
 class RewardScaler:
-    """Divides rewards by the running spread of the discounted return, so that values are of order 1 in any env."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, run: "DistributedRun") -> None:
         self.gamma = run.args.gamma
@@ -554,7 +554,7 @@ class ActionScaler:
 
 
 def is_frame_stack(space: Any) -> bool:
-    """Bytes of (planes, height, width), large enough for the CNN."""
+    """Bytes of (channels, height, width), large enough for the CNN."""
     return isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3 and min(space.shape[1:]) >= 36
 
 
@@ -568,7 +568,7 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env:
     if is_frame_stack(env.observation_space):
         return env
     shape = env.observation_space.shape or ()
-    remedy = "Use an id such as ALE/Breakout-v5, put the planes first in a wrapper, or try ppo_vision.py."
+    remedy = "Use an id such as ALE/Breakout-v5, put the channels first in a wrapper, or try ppo_vision.py."
     require(len(shape) != 3 or math.prod(shape) < 10_000, f"An image of {shape} is too large to flatten.\n{remedy}")
     return flatten_observations(env)
 
@@ -1509,7 +1509,7 @@ def parse_flags(argv: list[str]) -> tuple[Args, Options]:
 # <<< shared: run
 
 
-# ---- Several ranks. Each is a process that runs this whole script. Rank 0 alone reads and writes the run's folder.
+# ---- Multi-GPU and distributed runs. Each rank is a process that runs this whole script. Rank 0 alone uses the folder.
 
 PATIENCE = datetime.timedelta(minutes=30)  # with a rank that is alive, and silent; the others wait while 0 evaluates
 

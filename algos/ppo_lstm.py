@@ -3,7 +3,7 @@
 # dependencies = ["torch>=2.5", "gymnasium[classic-control,mujoco]>=1.3,<2", "numpy>=2", "tyro>=1.0",
 #   "tensorboard", "wandb>=0.32", "tqdm", "filelock>=3.30"]
 # ///
-"""Proximal Policy Optimization (PPO) with a memory, for Discrete, MultiDiscrete and Box actions.
+"""Proximal Policy Optimization (PPO) with a recurrent policy, for Discrete, MultiDiscrete and Box actions.
 
 When one observation does not show the whole state, an LSTM carries what came before. The gradient must flow through
 time, so a minibatch is made of whole sequences, each replayed from the state that it began with. PPO itself is
@@ -89,17 +89,17 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
-    update_epochs: Count = 4  # passes over each rollout
-    num_minibatches: Count = 4  # gradient steps in each pass; they share out the envs
+    update_epochs: Count = 4  # epochs over each rollout
+    num_minibatches: Count = 4  # gradient steps in each epoch; they share out the envs
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: NonNegative = 0.2  # epsilon: how far the probability ratio may stray from 1
     clip_vloss: bool = False  # clip the change in value by the same amount
     ent_coef: NonNegative = 0.01  # weight of the entropy bonus
     vf_coef: NonNegative = 0.25  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
-    target_kl: Annotated[float | None, 0, math.inf] = None  # make no more passes once the policy has moved this far
+    target_kl: Annotated[float | None, 0, math.inf] = None  # run no more epochs once the policy has moved this far
     norm_obs: bool = False  # standardise observations with running statistics
-    norm_reward: bool = True  # scale rewards by the running spread of the return
+    norm_reward: bool = True  # scale rewards by the return's running standard deviation
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
@@ -112,7 +112,7 @@ def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequen
 
 # >>> shared: gaussian
 class Gaussian(nn.Module):
-    """A policy over Box actions. The actor gives the mean; the spread is learned, and the same in every state."""
+    """A policy over Box actions. The actor gives the mean; the log std is learned, and the same in every state."""
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
@@ -438,7 +438,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count
@@ -458,7 +458,7 @@ class Normalizer(nn.Module):
 # <<< shared: normalizer
 # >>> shared: reward scaler
 class RewardScaler:
-    """Divides rewards by the running spread of the discounted return, so that values are of order 1 in any env."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma

@@ -5,8 +5,8 @@
 # ///
 """PPO for images, or for a Dict of images and vectors, with Box or discrete actions.
 
-Each image has a CNN that suits its size, and their features join the vectors. Nothing is resized or turned grey. Each
-plane is standardised by what it has held so far, so a grid of small codes is as visible as a camera's 0 to 255.
+Each image has a CNN that suits its size, and their features join the vectors. Nothing is resized or made grayscale.
+Each channel is standardised by what it has held so far, so a grid of small codes is as visible as a camera's 0 to 255.
 PPO is Schulman et al. 2017, arXiv 1707.06347.
 
     python ppo_vision.py --env-id minigrid:MiniGrid-DoorKey-5x5-v0
@@ -88,32 +88,32 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: Fraction = 0.99  # discount factor
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
-    update_epochs: Count = 4  # passes over each rollout
-    num_minibatches: Count = 4  # gradient steps in each pass
+    update_epochs: Count = 4  # epochs over each rollout
+    num_minibatches: Count = 4  # gradient steps in each epoch
     norm_adv: bool = True  # standardise the advantages in each minibatch
     clip_coef: NonNegative = 0.2  # epsilon: how far the probability ratio may stray from 1
     clip_vloss: bool = False  # clip the change in value by the same amount
     ent_coef: NonNegative = 0.01  # weight of the entropy bonus
     vf_coef: NonNegative = 0.25  # weight of the value loss
     max_grad_norm: NonNegative = 0.5  # clip the gradient to this norm; 0: never
-    target_kl: Annotated[float | None, 0, math.inf] = None  # make no more passes once the policy has moved this far
-    norm_reward: bool = True  # scale rewards by the running spread of the return
+    target_kl: Annotated[float | None, 0, math.inf] = None  # run no more epochs once the policy has moved this far
+    norm_reward: bool = True  # scale rewards by the return's running standard deviation
     partial_obs: bool = field(default=False, metadata={"was": True})  # train although text that changes goes unseen
 
 
 class Standardizer(nn.Module):
-    """Standardises each plane of an image, or each entry of a vector, with its running mean and variance."""
+    """Standardises each channel of an image, or each entry of a vector, with its running mean and variance."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.axes = [0, *range(2, len(shape) + 1)]  # of a batch: all but the planes
+        self.axes = [0, *range(2, len(shape) + 1)]  # of a batch: all but the channels
         per_plane = shape[:1] + (1,) * (len(shape) - 1)
         self.count: Tensor = nn.Buffer(torch.tensor(0))
         self.mean: Tensor = nn.Buffer(torch.zeros(per_plane))
         self.var: Tensor = nn.Buffer(torch.ones(per_plane))
 
     def forward(self, x: Tensor) -> Tensor:
-        """A mark on an empty plane lies far out. Clipping would make all such marks alike, and asinh does not."""
+        """A mark on an empty channel lies far out. Clipping would make all such marks alike, and asinh does not."""
         return ((x - self.mean) / (self.var.sqrt() + 1e-4)).asinh()
 
     def update(self, batch: Tensor) -> None:
@@ -127,20 +127,20 @@ class Standardizer(nn.Module):
 
 def cnn(shape: tuple[int, ...], channels: int) -> nn.Sequential:
     """Two or more 3x3 convolutions, which halve the image until it fits in 16x16. Padding keeps its edges in view."""
-    planes, *sides = shape
+    inputs, *sides = shape
     side = max(sides)
     layers: list[nn.Module] = []
     while side > 16 or len(layers) < 4:
         stride = 2 if side > 16 else 1
         outputs = 2 * channels if layers else channels
-        layers += [nn.Conv2d(planes, outputs, 3, stride, padding=1), nn.ReLU(inplace=True)]
-        planes = outputs
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1), nn.ReLU(inplace=True)]
+        inputs = outputs
         side = math.ceil(side / stride)
     return nn.Sequential(*layers, nn.Flatten())
 
 
 class Encoder(nn.Module):
-    """From one part of the observation to `hidden_size` features. Its shape is (planes, height, width) or (size,)."""
+    """From one part of the observation to `hidden_size` features. Its shape is (channels, height, width) or (size,)."""
 
     def __init__(self, shape: tuple[int, ...], args: Args) -> None:
         super().__init__()
@@ -155,7 +155,7 @@ class Encoder(nn.Module):
 
 # >>> shared: gaussian
 class Gaussian(nn.Module):
-    """A policy over Box actions. The actor gives the mean; the spread is learned, and the same in every state."""
+    """A policy over Box actions. The actor gives the mean; the log std is learned, and the same in every state."""
 
     def __init__(self, space: gym.Space) -> None:
         super().__init__()
@@ -326,7 +326,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
 @torch.inference_mode()
 def collect(agent: Agent, envs: "Envs", scale_reward: "RewardScaler", args: Args) -> Rollout:
-    """The CNN is dear, so its outputs are kept from acting, not computed again."""
+    """The CNN is expensive, so its outputs are kept from acting, not computed again."""
     steps = []
     for _ in range(args.num_steps):
         obs = envs.obs
@@ -445,7 +445,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count
@@ -465,7 +465,7 @@ class Normalizer(nn.Module):
 # <<< shared: normalizer
 # >>> shared: reward scaler
 class RewardScaler:
-    """Divides rewards by the running spread of the discounted return, so that values are of order 1 in any env."""
+    """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
         self.gamma = args.gamma
@@ -517,7 +517,7 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env:
 
 
 class Packed(gym.ObservationWrapper):
-    """Each image with its planes first, then all the vectors as one. Bytes stay bytes; the rest is float32."""
+    """Each image with its channels first, then all the vectors as one. Bytes stay bytes; the rest is float32."""
 
     stateless = True
 
@@ -565,7 +565,7 @@ def is_image(space: gym.Space) -> bool:
 
 
 def planes_first(image: np.ndarray) -> np.ndarray:
-    """As (planes, height, width). The planes of stacked frames are laid one after another."""
+    """As (channels, height, width). The channels of stacked frames are laid one after another."""
     if image.ndim > 2:
         first, middle, last = image.shape[-3:]
         is_last = first == middle or (middle != last and last < first)  # a square is the picture; else the longer axes

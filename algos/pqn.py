@@ -85,8 +85,8 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     gamma: Fraction = 0.99  # discount factor
     q_lambda: Fraction = 0.65  # 0 gives one-step targets, 1 gives n-step ones
-    update_epochs: Count = 4  # passes over each rollout
-    num_minibatches: Count = 4  # gradient steps in each pass
+    update_epochs: Count = 4  # epochs over each rollout
+    num_minibatches: Count = 4  # gradient steps in each epoch
     max_grad_norm: NonNegative = 10.0  # clip the gradient to this norm; 0: never
     start_e: Fraction = 1.0  # the first chance of a random action
     end_e: Fraction = 0.05  # the last one
@@ -105,8 +105,8 @@ class GridLayer(nn.Module):
         self.size = (height - 2) * (width - 2) * 16
 
     def forward(self, obs: Tensor) -> Tensor:
-        planes = obs.unflatten(1, self.shape).permute(0, 3, 1, 2)
-        cells = self.conv(planes).permute(0, 2, 3, 1)
+        channels = obs.unflatten(1, self.shape).permute(0, 3, 1, 2)
+        cells = self.conv(channels).permute(0, 2, 3, 1)
         return self.norm(cells).relu().flatten(1)
 
 

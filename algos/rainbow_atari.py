@@ -17,8 +17,8 @@ of returns in place of their mean, and noisy layers that explore. Hessel et al. 
     rainbow_loss   all of them together
     Priorities     prioritised replay and its importance weights
 
-Defaults are the paper's, but the noise starts at 0.1, as in the usual codebases, and not at 0.5, and the first weights
-are orthogonal. Each extension has a flag that removes it, as in the paper's ablations. Priorities are the
+Defaults are the paper's, but the noise starts at 0.1, as in the usual codebases, and not at 0.5, and the initial
+weights are orthogonal. Each extension has a flag that removes it, as in the paper's ablations. Priorities are the
 cross-entropy, not the KL divergence, and importance weights are scaled by the largest in the batch.
 """
 
@@ -115,7 +115,7 @@ class Args:
     noisy_std: NonNegative = 0.1  # the first size of that noise
     clip_reward: bool = True  # learn from the sign of the reward
     episodic_life: bool = True  # learn as if a lost life ended the episode
-    orthogonal_init: bool = field(default=True, kw_only=True)  # first weights that keep scaled pixels from fading
+    orthogonal_init: bool = field(default=True, kw_only=True)  # an initialisation that keeps scaled pixels from fading
     auto_fire: bool = field(default=True, kw_only=True)  # in training too, press FIRE for the agent after a lost life
     grayscale: bool = field(default=False, metadata={"was": True})  # turn your own colour images to grayscale
     round_pixels: bool = field(default=False, metadata={"was": True})  # accept that finer pixels become bytes
@@ -831,7 +831,7 @@ class GameRecorder(Recorder):
 
     def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
         self.saved_emulator = records[self.index]["emulator"]
-        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag goes on without
+        self.auto_fire = records[self.index].get("auto_fire", False)  # a run older than the flag resumes without
         return super().replay(records)
 
 

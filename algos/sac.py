@@ -133,8 +133,8 @@ class Agent(nn.Module):
         self.log_alpha = nn.Parameter(torch.tensor(max(args.alpha, 1e-30)).log())
 
     def gaussian(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        mean, spread = self.actor(obs).chunk(2, -1)
-        return mean, 3.5 * spread.tanh() - 1.5  # a log std between -5 and 2
+        mean, raw_log_std = self.actor(obs).chunk(2, -1)
+        return mean, 3.5 * raw_log_std.tanh() - 1.5  # a log std between -5 and 2
 
     def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.gaussian(obs)
@@ -347,7 +347,7 @@ class Normalizer(nn.Module):
             return
         batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
         batch_mean = batch.mean(0)
-        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the spread for ever
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
             self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
         self.count += len(batch)
         share = len(batch) / self.count

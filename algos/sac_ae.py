@@ -195,8 +195,8 @@ class Agent(nn.Module):
         self.log_alpha = nn.Parameter(torch.tensor(max(args.alpha, 1e-30)).log())
 
     def gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        mean, spread = self.actor(features).chunk(2, -1)
-        return mean, 6 * spread.tanh() - 4  # a log std between -10 and 2
+        mean, raw_log_std = self.actor(features).chunk(2, -1)
+        return mean, 6 * raw_log_std.tanh() - 4  # a log std between -10 and 2
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.gaussian(features)
