@@ -75,12 +75,15 @@ class Script:
 
     @functools.cached_property
     def names(self) -> set[str]:
-        flags = re.findall(r"^    (\w+): .* = ", self.source, re.M)
-        return {*self.definitions, *flags}
+        return {*self.definitions, *self.flag_names}
+
+    @functools.cached_property
+    def flag_names(self) -> list[str]:
+        return re.findall(r"^    (\w+): .* = ", self.source, re.M)
 
     def known(self, **flags: Any) -> dict[str, Any]:
         """Those of the flags that this script has."""
-        return {name: value for name, value in flags.items() if self.has(name)}
+        return {name: value for name, value in flags.items() if name in self.flag_names}
 
     def probe(self, **kwargs: Any) -> dict[str, Any]:
         """Flags for a Probe env that suits this script."""

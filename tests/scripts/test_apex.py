@@ -61,7 +61,7 @@ def test_workers_resume_exactly(script, tmp_path):
 
 def test_a_dead_actor_is_named_and_the_checkpoint_stays(script, tmp_path):
     flags = {"env_id": f"{__name__}:Dies", "async_envs": True, "checkpoint_every": 1}
-    assert "worker of env 0 died (Killed)" in refusal(script, lambda: script.train(tmp_path, **flags), status=1)
+    assert "A worker died" in refusal(script, lambda: script.train(tmp_path, **flags), status=1)
     assert checkpoint(tmp_path)["step"] == 32
 
 

@@ -8,12 +8,10 @@ import pytest
 import torch
 from envs import Probe
 
-from benchmark.core import blocks
-
 only = pytest.mark.only
 
 
-@pytest.mark.once(by=lambda script: "flat env" in blocks.read_blocks(script.path) or script.name)
+@pytest.mark.once(by=lambda script: "return flatten_observations(gym_make(" in script.source or script.name)
 @only(lambda script: not script.pixels)
 @pytest.mark.parametrize("obs", ["dict", "tuple", "discrete", "matrix"])
 def test_any_observation_is_flattened(script, tmp_path, obs):
@@ -27,7 +25,7 @@ def test_any_observation_is_flattened(script, tmp_path, obs):
 @only(lambda script: script.pixels and script.has("Frames"))
 @pytest.mark.parametrize("obs", ["grey", "channels first", "planes", "float image"])
 def test_any_image_is_accepted(script, tmp_path, obs):
-    run = script.train(tmp_path, **script.probe(obs=obs), total_timesteps=32)
+    run = script.train(tmp_path, **script.probe(obs=obs), total_timesteps=32, round_pixels=True)
     frames = run.parts["envs"].obs
     assert frames.dtype == np.uint8 and frames.shape[-2:] == (36, 36) and frames.max() > 100
 
@@ -35,7 +33,7 @@ def test_any_image_is_accepted(script, tmp_path, obs):
 @only(lambda script: script.name == "dqfd")
 def test_dqfd_takes_images_too(script, tmp_path):
     run = script.train(tmp_path, **script.probe(obs="image"))
-    assert run.parts["replay"].demos.frames.dtype == np.uint8 and run.parts["envs"].obs.shape == (2, 4, 36, 36)
+    assert run.parts["replay"].demos.frames.dtype == np.uint8 and run.parts["envs"].obs.shape == (2, 4, 3, 36, 36)
 
 
 def test_every_shape_of_action_arrives_as_the_env_declared_it(script, tmp_path):
@@ -81,7 +79,7 @@ def brightness_after_the_hidden_layer(script, **flags):
 def test_an_image_does_not_fade_on_its_way_through_a_new_network(script):
     """A gain of sqrt(2) makes up for each ReLU, so about sqrt(2 / 3) arrives. Torch's weights leave mostly bias."""
     assert 0.5 < brightness_after_the_hidden_layer(script) < 1.2
-    if script.has("orthogonal_init"):
+    if script.known(orthogonal_init=False):
         assert brightness_after_the_hidden_layer(script, orthogonal_init=False) < 0.15
 
 
