@@ -4,6 +4,10 @@ import importlib
 import sys
 from pathlib import Path
 
+if not __package__:  # a sweep starts each run through this file
+    sys.path = [str(Path(__file__).resolve().parent.parent), *sys.path[not sys.flags.safe_path :]]
+    __package__ = "benchmark"
+
 from .core.console import prepare_streams, say
 from .core.scripts import ours, summary
 from .core.words import suggestion, user_path
@@ -76,8 +80,12 @@ def main(argv: list[str] | None = None) -> int:
         return run_script(scripts[name], words[1:])
     if name in COMMANDS:
         return run_command(name, words[1:])
-    if name.endswith(".py") and user_path(name).is_file():
+    if (name.endswith(".py") or Path(name).is_absolute()) and user_path(name).is_file():
         return run_script(user_path(name).absolute(), words[1:])
     hint = suggestion(name, [*scripts, *COMMANDS, "--version", "--help"])
     say(f"plainrl has no script or command {name!r}{hint}. Run plainrl alone for the list.", sys.stderr)
     return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

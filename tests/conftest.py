@@ -1,6 +1,7 @@
 """A test that takes `script` runs on each script that its `only` mark admits, or with the mark `once` on just one."""
 
 import os
+import site
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,13 @@ def pytest_collection_modifyitems(config, items):
 
     if config.getoption("--script"):
         items[:] = filter(wanted, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Each run adds a line to a file in it."""
+    os.environ["PYTHONUSERBASE"] = site.getuserbase()  # packages that are installed there stay in reach
+    os.environ["HOME"] = os.environ["USERPROFILE"] = str(tmp_path_factory.mktemp("home"))
 
 
 @pytest.fixture(scope="session", autouse=True)

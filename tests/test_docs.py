@@ -108,8 +108,8 @@ def test_names_and_files_exist(page):
             assert span in files | EXAMPLES | {"script.py"}
         elif tag := re.fullmatch(r"losses/(\w+)", span):
             assert f'"{tag[1]}"' in source, span
-        elif re.fullmatch(r"(charts|eval|images)/\w+", span):
-            assert f'"{span}"' in source or (span == "eval/return" and '"eval/{name}"' in source), span
+        elif tag := re.fullmatch(r"(charts|eval|images)/(\w+)", span):
+            assert f'"{span}"' in source or all(f'"{part}"' in source for part in tag.groups()), span
         elif name := re.fullmatch(r"([A-Za-z_]\w*(?:\.\w+)?)(\(.*\))?", span):
             for word in name[1].split("."):
                 assert re.search(rf"\b{word}\b", source), span

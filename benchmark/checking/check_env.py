@@ -80,18 +80,23 @@ def describe_play(episodes: list[Episode]) -> dict[str, str]:
     return facts
 
 
-def refuse_normalizer(env: gym.Env) -> None:
-    """At any depth. Its running statistics would also make every episode differ from its repetition."""
-    if env.has_wrapper_attr("obs_rms"):
-        what = "NormalizeObservation learns its statistics in training, and would start afresh in evaluation and play."
-        raise Unusable(what, "Take it out of the env. Use --norm-obs, which is saved with the agent, or a fixed scale.")
+def refuse_normalizers(env: Any) -> None:
+    """At any depth, as the scripts do. Running statistics would also make every episode differ from its repetition."""
+    while isinstance(env, gym.Wrapper):
+        if hasattr(env, "obs_rms") and getattr(env, "update_running_mean", True):
+            what = "NormalizeObservation learns in training, and would start afresh in evaluation and in play."
+            raise Unusable(what, "Take it out. Use --norm-obs, which is saved with the agent, or a fixed scale.")
+        if hasattr(env, "return_rms"):
+            what = "NormalizeReward would distort the returns of evaluation."
+            raise Unusable(what, "Take it out. Use --norm-reward, or name it in --train-wrappers.")
+        env = env.env
 
 
 def examine(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
     with make() as env:
         report.facts["observations"] = str(env.observation_space)
         report.facts["actions"] = str(env.action_space)
-        refuse_normalizer(env)
+        refuse_normalizers(env)
         observer = Observer(env.observation_space)
         episodes = survey(env, observer, flags.steps, flags.seconds)
         report.facts |= describe_play(episodes)

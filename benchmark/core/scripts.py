@@ -11,7 +11,7 @@ from .words import suggestion, user_path
 
 PARENT = Path(__file__).resolve().parents[2]
 ALGOS = PARENT / "algos" if (PARENT / "algos").is_dir() else PARENT  # in a checkout, or installed
-DIVIDER = re.compile(r"^# =+\n# The algorithm ends here.*\n# =+\n", re.M)
+DIVIDER = re.compile(r"^# =+ The algorithm ends here.*\n", re.M)
 
 
 class ScriptNotFound(ValueError):

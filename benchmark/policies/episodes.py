@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,6 +12,8 @@ import numpy as np
 import torch
 
 from .outputs import one_number
+
+ENDLESS = 200_000  # steps after which an episode is taken never to end, as in the scripts
 
 
 @dataclass
@@ -55,16 +56,24 @@ def play_episode(agent: Any, env: gym.Env, seed: int, max_steps: int) -> Outcome
 def play_episodes(
     script: ModuleType, agent: Any, env: gym.Env, episodes: int, seed: int, max_steps: int
 ) -> Iterator[Outcome]:
+    """With `max_steps` 0, only an episode that seems endless is cut, and it is the last."""
     with seeded(seed):
         for episode in range(episodes):
-            yield play_episode(agent, env, script.stream_seed(seed, episode), max_steps)
+            outcome = play_episode(agent, env, script.stream_seed(seed, episode), max_steps or ENDLESS)
+            yield outcome
+            if outcome.is_cut and not max_steps:
+                return
 
 
 def info_means(outcomes: Sequence[Outcome], keys: Sequence[str]) -> dict[str, float]:
-    """For each of the keys, and each part of the return, the mean over the episodes that ended with it."""
+    """For each key, and each part of the return, the mean over the episodes that ended with it.
+
+    A success counts over all of them, as some envs mention it only where there is one.
+    """
     means = {}
     for key in dict.fromkeys(key for outcome in outcomes for key in outcome.info):
         if key in keys or str(key).startswith("return/"):
-            values = [one_number(outcome.info[key], f"info[{key!r}]") for outcome in outcomes if key in outcome.info]
-            means[key] = statistics.fmean(values)
+            given = [outcome.info[key] for outcome in outcomes if outcome.info.get(key) is not None]
+            if values := [one_number(value, f"info[{key!r}]") for value in given]:
+                means[key] = sum(values) / len(outcomes if key.endswith("success") else values)
     return means

@@ -1,7 +1,7 @@
 """Write a run's policy as a file that needs no PlainRL: the env's observation goes in, and its action comes out.
 
-The file is checked against the agent on real episodes before it is kept. This runs the folder's script.py, so export
-only from folders that you trust.
+The file is checked against the agent on real episodes before it is kept. Of someone else's run, no code is run
+without --trust.
 """
 
 import os
@@ -13,6 +13,7 @@ from typing import Any
 
 import tyro
 
+from ..core.trust import Untrusted
 from ..core.words import user_path
 from .exporting import formats
 from .exporting.graph import Graph
@@ -29,6 +30,8 @@ class Flags:
     run_dir: tyro.conf.Positional[Path]  # the run's folder
     file: tyro.conf.Positional[Path]  # the new file: policy.onnx, or policy.pt2 for torch.export
     best: bool = False  # the policy of the best evaluation, not the latest
+    script: str | None = None  # your own copy of the run's script, to build the agent with
+    trust: bool = False  # run the folder's script.py, and the modules that it names, though the run is not your own
 
 
 def preparation(policy: Policy) -> list[str]:
@@ -93,7 +96,10 @@ def main(argv: list[str] | None = None) -> int:
         formats.require_format(path)
         if path.exists() or not os.access(path.parent, os.W_OK):
             raise PlayError(f"Cannot write {path}. Name a new file, in a folder that exists.")
-        print("\n".join(export(Policy(flags.run_dir, flags.best), path)))
+        print("\n".join(export(Policy(flags.run_dir, flags.best, flags.script, flags.trust), path)))
+    except Untrusted as error:
+        print(error.for_command(["plainrl", "export", *(sys.argv[1:] if argv is None else argv)]), file=sys.stderr)
+        return 2
     except PlayError as error:
         print(error, file=sys.stderr)
         return error.status

@@ -31,9 +31,11 @@ class Policy:
     with stacked frames, a mask or several agents, are they the prepared ones.
     """
 
-    def __init__(self, run_dir: str | Path, best: bool = False) -> None:
+    def __init__(
+        self, run_dir: str | Path, best: bool = False, script: str | Path | None = None, trust: bool = False
+    ) -> None:
         self.run_dir = user_path(Path(run_dir))
-        setup = open_run(self.run_dir)
+        setup = open_run(self.run_dir, script, trust)
         self.script = setup.script
         self.args = setup.args
         if best and not (self.run_dir / "best.pt").exists():

@@ -1,7 +1,6 @@
 """Score a saved policy on fresh episodes, and watch or record it.
 
-The agent is built from the run's own script.py, so edited copies work too. That RUNS THE FOLDER'S CODE: play only
-folders that you trust.
+Of someone else's run, no code is run without --trust: neither an edited script.py, nor a module that it names.
 
 With --random no run is needed: plainrl play --random --env-id Pendulum-v1 --dataset pendulum/random-v0
 """
@@ -22,8 +21,9 @@ import torch
 import tyro
 
 from ..core.configs import parse_object
+from ..core.trust import Untrusted
 from ..core.words import user_path
-from .episodes import Outcome, info_means, play_episodes
+from .episodes import ENDLESS, Outcome, info_means, play_episodes
 from .outputs import Demonstrations, PlayError, Video, follow_robot, prepare_rendering, window
 from .policy import Saved, Setup, build_agent, open_run, read_saved
 from .random_policy import Careless, random_policy, untrained
@@ -49,6 +49,8 @@ class Flags:
     epsilon: float = 0.0  # the chance of a random action in each step, as for imperfect demonstrations
     watch: bool = False  # follow a live run, and record a video of each new best policy in its videos folder
     random_groups: tuple[str, ...] = ()  # for a multi-agent run: these groups act at random
+    script: str | None = None  # your own copy of the run's script, to build the agent with
+    trust: bool = False  # run the folder's script.py, and the modules that it names, though the run is not your own
 
     def __post_init__(self) -> None:
         if self.run_dir:
@@ -89,7 +91,7 @@ def play(flags: Flags) -> dict[str, float]:
     keys = getattr(setup.options, "log_info", DEFAULT_KEYS) if flags.log_info is None else flags.log_info
     figures = info_means(outcomes, keys)
     if cut := sum(outcome.is_cut for outcome in outcomes):
-        figures["cut"] = cut
+        figures["cut"] = cut / len(outcomes)
     for key in flags.log_info or ():
         if key not in figures:
             print(f"Warning: no episode ended with {key!r} in its info.", file=sys.stderr)
@@ -131,7 +133,7 @@ def watch(flags: Flags) -> None:
 
 def chosen_setup(flags: Flags) -> Setup:
     if flags.run_dir and (flags.run_dir.is_dir() or not flags.random):
-        setup = open_run(flags.run_dir)
+        setup = open_run(flags.run_dir, flags.script, flags.trust)
     else:
         setup = untrained(flags.run_dir, flags.env_id, flags.env_wrappers)
     setup.args.env_kwargs |= parse_object(flags.env_kwargs, "--env-kwargs")
@@ -173,7 +175,7 @@ def play_policy(setup: Setup, flags: Flags) -> list[Outcome]:
         for outcome in play_episodes(script, agent, env, flags.episodes, seed, max_steps):
             outcomes.append(outcome)
             if outcome.is_cut:
-                cut = f"Episode {len(outcomes)} was cut after {max_steps:,} steps, so its return is only a part."
+                cut = f"Episode {len(outcomes)} was cut after {max_steps or ENDLESS:,} steps, before its end."
                 print(f"{cut} --max-steps sets the cap.", flush=True)
         if not all(math.isfinite(outcome.total) for outcome in outcomes):
             raise PlayError("The env's reward is NaN or infinite.", 1)
@@ -203,6 +205,9 @@ def main(argv: list[str] | None = None) -> int:
             watch(flags)
         else:
             print(json.dumps(play(flags)))
+    except Untrusted as error:
+        print(error.for_command(["plainrl", "play", *(sys.argv[1:] if argv is None else argv)]), file=sys.stderr)
+        return 2
     except PlayError as error:
         print(error, file=sys.stderr)
         return error.status

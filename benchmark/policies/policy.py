@@ -12,10 +12,10 @@ from typing import Any
 from ..core.checkpoints import read_checkpoint
 from ..core.configs import ADDED_FLAGS, read_config
 from ..core.envs import look_in_current_folder
-from ..core.scripts import load_script
+from ..core.scripts import ScriptNotFound, find_script, load_script
+from ..core.trust import require_safe_flags, script_to_run
 from .outputs import PlayError
 
-MAX_STEPS = 1_000_000  # of an episode, unless the run chose another cap
 SHORT_CAP = 10_000  # the default of earlier scripts
 
 
@@ -46,22 +46,28 @@ def folder_config(folder: Path) -> dict[str, Any]:
         raise PlayError(f"Cannot read the run in {folder}: {error}.") from error
 
 
-def open_run(folder: Path, script_path: Path | None = None) -> Setup:
-    """With the script that is named, or else the folder's own."""
+def open_run(folder: Path, script_name: str | Path | None = None, trust: bool = False) -> Setup:
+    """Raises Untrusted, before any of the folder's code runs, if it holds or names any that may be a stranger's."""
     config = folder_config(folder)
-    path = script_path or folder / "script.py"
+    try:
+        path = find_script(script_name) if script_name else script_to_run(folder, config, trust)
+    except ScriptNotFound as error:
+        raise PlayError(f"Cannot open {folder}: {error}.") from error
+    if not trust:
+        require_safe_flags(folder, config["args"], path)
     look_in_current_folder()
     script = load_script(path)
     if getattr(script, "ALGORITHM", None) != config["algorithm"]:
         raise PlayError(f"{folder} is not a run of {path.name}, but of {config['algorithm']}.")
     known = {field.name for field in dataclasses.fields(script.Args)}
     added = {name: value for name, value in ADDED_FLAGS.get(script.ALGORITHM, {}).items() if name in known}
+    added |= {field.name: field.metadata["was"] for field in dataclasses.fields(script.Args) if "was" in field.metadata}
     try:
         setup = Setup(script, script.Args(**added | config["args"]), script.Options(**config["options"]))
     except (TypeError, script.RunError) as error:
         raise PlayError(f"The flags of {folder} do not fit {path}: {error}") from error
     if setup.options.eval_max_steps == SHORT_CAP and had_short_cap(folder):
-        setup.options.eval_max_steps = MAX_STEPS
+        setup.options.eval_max_steps = 0
     return setup
 
 

@@ -12,7 +12,7 @@ import torch
 from ..core.envs import look_in_current_folder
 from ..core.scripts import ScriptNotFound, find_script, load_script
 from .outputs import PlayError
-from .policy import MAX_STEPS, SHORT_CAP, Setup
+from .policy import SHORT_CAP, Setup
 
 FLAT_SCRIPT = "ppo_discrete"  # its `make_env` is that of every script whose observations are vectors
 
@@ -76,5 +76,5 @@ def untrained(name: Path | None, env_id: str | None, env_wrappers: tuple[str, ..
     args.env_wrappers = list(env_wrappers) or args.env_wrappers
     options = script.Options()
     if options.eval_max_steps == SHORT_CAP:  # a copy of an earlier script
-        options.eval_max_steps = MAX_STEPS
+        options.eval_max_steps = 0
     return Setup(script, args, options)

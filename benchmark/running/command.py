@@ -4,20 +4,38 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from ..core.console import say
+from ..core.scripts import ours
+from ..core.trust import Untrusted, is_own, require_safe_flags
 from ..core.words import user_path
-from .flags import given_flags, saved_options
+from .flags import given_flags, saved_config
 from .machine import idle_gpu_warning, missing_requirement
 from .memory import memory_variable
+
+
+def require_trust(folder: Path, args: dict[str, Any], path: Path, given: Collection[str]) -> None:
+    require_safe_flags(folder, args, path, given)
+    if not is_own(args, path, folder / "script.py"):
+        from .pickles import require_plain_checkpoint
+
+        require_plain_checkpoint(folder)
 
 
 def prepare(path: Path, argv: list[str]) -> str | None:
     """Returns why the run cannot start, if it cannot. An ordinary start imports nothing here that is slow."""
     given = given_flags(argv)
     folder = user_path(given["run_dir"]) if given.get("run_dir") else None
-    options = saved_options(folder) | given
+    try:
+        config = saved_config(folder)
+    except (OSError, ValueError) as error:  # what we cannot read, we cannot vouch for
+        return f"Cannot resume {folder}: {error}. Choose a new --run-dir."
+    if folder and config and "trust" not in given:
+        require_trust(folder, config.get("args", {}), path, given)
+    options = config.get("options", {}) | given
     if problem := missing_requirement(options):
         return problem
     if folder and (folder / "checkpoint.pt").exists():
@@ -34,10 +52,14 @@ def prepare(path: Path, argv: list[str]) -> str | None:
 
 
 def run_script(path: Path, argv: list[str]) -> int:
-    if not {"-h", "--help"} & set(argv) and (problem := prepare(path, argv)):
+    try:
+        problem = None if {"-h", "--help"} & set(argv) else prepare(path, argv)
+    except Untrusted as error:
+        problem = error.for_command(["plainrl", path.stem if path in ours().values() else str(path), *argv])
+    if problem:
         say(problem, sys.stderr)
         return 2
-    sys.argv = [str(path), *argv]
+    sys.argv = [str(path), *(word for word in argv if word != "--trust")]  # that flag is the command's own
     if not sys.flags.safe_path:
         sys.path[0] = str(path.parent)
     try:

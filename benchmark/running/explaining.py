@@ -88,12 +88,15 @@ def explain(error: Exception, is_refusal: bool = False) -> Explanation | None:
 
 
 def early_mistake(error: Exception, is_refusal: bool) -> str | None:
-    """Looks for what would have ended the run by its first step. Only then is the env made again, to try it."""
+    """Looks for a mistake that was there from the start. To find it, the env may be made again and tried."""
     args = instance_of(error, "Args")
     options = instance_of(error, "Options")
     run = instance_of(error, "Run")
-    if args is None or getattr(run, "step", 0) > getattr(args, "num_envs", 1):
+    if args is None:
         return None
+    if getattr(run, "step", 0) > getattr(args, "num_envs", 1):
+        is_about_shapes = isinstance(error, TypeError | ValueError)  # two numbers from a reset pass for `obs, info`
+        return api_mistake(args) if is_about_shapes else None
     if options and (problem := device_problem(options.device)):
         return problem
     if is_refusal:

@@ -24,9 +24,6 @@ def given_flags(argv: list[str]) -> dict[str, Any]:
     return flags
 
 
-def saved_options(folder: Path | None) -> dict[str, Any]:
-    """Those that a resumed run takes from its folder."""
-    try:
-        return read_config(folder).get("options", {}) if folder else {}
-    except (OSError, ValueError):  # no run yet, or a damaged one, which the script itself reports
-        return {}
+def saved_config(folder: Path | None) -> dict[str, Any]:
+    """What a resumed run takes from its folder. Empty if there is no run yet."""
+    return read_config(folder) if folder and (folder / "config.json").exists() else {}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..core.scripts import find_script
+from ..core.trust import Untrusted
 from ..policies.episodes import info_means, play_episodes
 from ..policies.loading import peel
 from ..policies.outputs import PlayError
@@ -41,9 +41,9 @@ def train_peer(env: Any, args: Any) -> Any:
     return peer.learn(args.total_timesteps)
 
 
-def compare(folder: Path) -> dict[str, dict[str, float]]:
+def compare(folder: Path, trust: bool = False) -> dict[str, dict[str, float]]:
     """For each contestant, the mean return and the means of the logged keys of info."""
-    setup = open_run(folder, find_script("sac_her"))
+    setup = open_run(folder, "sac_her", trust)
     script = setup.script
     options = setup.options
     saved = read_saved(folder / "checkpoint.pt")
@@ -64,11 +64,14 @@ def compare(folder: Path) -> dict[str, dict[str, float]]:
     return {"sac_her": score(ours, env), "Stable-Baselines3": score(player, unprepared_env())}
 
 
-def main(folders: list[Path], /) -> None:
+def main(folders: list[Path], /, trust: bool = False) -> None:
     torch.set_num_threads(1)
     for folder in folders:
         try:
-            scores = compare(folder)
+            scores = compare(folder, trust)
+        except Untrusted as error:
+            print(error.for_command(["python", *sys.argv]), file=sys.stderr)
+            sys.exit(2)
         except PlayError as error:
             print(error, file=sys.stderr)
             sys.exit(2)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from ..core.checkpoints import read_checkpoint
-from ..core.scripts import find_script
+from ..core.trust import Untrusted
 from ..policies.episodes import play_episodes
 from ..policies.outputs import PlayError
 from ..policies.policy import open_run
@@ -71,8 +71,8 @@ def peer_action(peer: Any, taxi: Any, state: int) -> int:
     return int(action)
 
 
-def compare(folder: Path) -> dict[str, float]:
-    setup = open_run(folder, find_script("ppo_masked"))
+def compare(folder: Path, trust: bool = False) -> dict[str, float]:
+    setup = open_run(folder, "ppo_masked", trust)
     args = setup.args
     if not args.env_id.startswith("Taxi-"):
         raise PlayError(f"{folder} is not a run on Taxi.")
@@ -91,11 +91,14 @@ def compare(folder: Path) -> dict[str, float]:
     }
 
 
-def main(folders: list[Path], /) -> None:
+def main(folders: list[Path], /, trust: bool = False) -> None:
     torch.set_num_threads(1)
     for folder in folders:
         try:
-            scores = compare(folder)
+            scores = compare(folder, trust)
+        except Untrusted as error:
+            print(error.for_command(["python", *sys.argv]), file=sys.stderr)
+            sys.exit(2)
         except (PlayError, ValueError) as error:
             print(error, file=sys.stderr)
             sys.exit(2)

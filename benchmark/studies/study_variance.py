@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..core.trust import Untrusted
 from ..core.words import user_path
+from ..policies.episodes import ENDLESS
 from ..policies.outputs import PlayError
 from ..policies.policy import build_agent, open_run, read_saved
 
@@ -43,9 +45,9 @@ def sample_episode(script: ModuleType, agent: Any, env: Any, seed: int, max_step
     return script.Episode(*columns)
 
 
-def gradient_variances(folder: Path, episodes: int) -> list[float]:
+def gradient_variances(folder: Path, episodes: int, trust: bool = False) -> list[float]:
     """The variance of one episode's gradient, summed over the actor's weights: without the baseline, and with it."""
-    setup = open_run(folder)
+    setup = open_run(folder, trust=trust)
     script = setup.script
     args = setup.args
     if not getattr(args, "baseline", False):
@@ -53,7 +55,8 @@ def gradient_variances(folder: Path, episodes: int) -> list[float]:
     env = script.make_env(args)
     agent = build_agent(setup, env, read_saved(folder / "checkpoint.pt"))
     torch.manual_seed(0)
-    sample = [sample_episode(script, agent, env, seed, args.max_episode_steps) for seed in range(episodes)]
+    max_steps = args.max_episode_steps or ENDLESS
+    sample = [sample_episode(script, agent, env, seed, max_steps) for seed in range(episodes)]
     variances = []
     for baseline in (False, True):
         variant = dataclasses.replace(args, baseline=baseline, num_envs=1)
@@ -62,14 +65,17 @@ def gradient_variances(folder: Path, episodes: int) -> list[float]:
     return variances
 
 
-def main(folders: list[Path], /, episodes: int = 50) -> None:
+def main(folders: list[Path], /, episodes: int = 50, trust: bool = False) -> None:
     torch.set_num_threads(1)
     try:
         if episodes < 2:
             raise ValueError("A variance needs 2 or more --episodes.")
         for folder in folders:
-            plain, centred = gradient_variances(user_path(folder), episodes)
+            plain, centred = gradient_variances(user_path(folder), episodes, trust)
             print(f"{folder}: {plain:.3g} without the baseline, {centred:.3g} with it, {plain / centred:.1f} to 1")
+    except Untrusted as error:
+        print(error.for_command(["python", *sys.argv], takes_script=False), file=sys.stderr)
+        sys.exit(2)
     except (OSError, ValueError, PlayError) as error:
         print(error, file=sys.stderr)
         sys.exit(2)

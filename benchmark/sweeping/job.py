@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..core.words import command_line
-from ..running.memory import memory_variable
 from ..running.resuming import restore_plain_metrics
 
+PLAINRL = Path(__file__).resolve().parent.parent / "cli.py"
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")  # at each of these, the runs are told to save
 
 
@@ -48,18 +48,17 @@ class Job:
         return self.folder.with_suffix(".log")  # beside the folder: a script refuses a folder with foreign files
 
     def start(self, gpu: str | None = None, launcher: Sequence[str] = ()) -> subprocess.Popen[bytes]:
-        """Starts the script in a session of its own, so that a Ctrl-C reaches it once, through the sweep."""
-        command = [*launcher, *self.command]
-        env = os.environ | memory_variable() | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        """Starts the script under `plainrl`, in a session of its own: a Ctrl-C reaches it once, through the sweep."""
+        command = [*launcher, sys.executable, str(PLAINRL), *self.command[1:]]
+        env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
         if gpu is not None:
             env["CUDA_VISIBLE_DEVICES"] = gpu
+        if launcher:  # or its ranks would all try to
+            with contextlib.suppress(OSError, ValueError):  # they will name the cause
+                restore_plain_metrics(self.folder)
         self.log.parent.mkdir(parents=True, exist_ok=True)
         with self.log.open("ab") as log:
             log.write(os.fsencode(f"$ {command_line(command)}\n"))
-            try:
-                restore_plain_metrics(self.folder)
-            except (OSError, ValueError) as error:  # the script will refuse the file, but this says more
-                log.write(os.fsencode(f"{self.folder}: {error}\n"))
             log.flush()
             return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, start_new_session=True

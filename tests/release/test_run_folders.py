@@ -31,7 +31,7 @@ def test_a_run_folder_of_format_1_resumes_and_plays(script, fixtures, tmp_path, 
     monkeypatch.chdir(tmp_path)
     folder, before = tmp_path / script.name, metrics(tmp_path / script.name)
     assert checkpoint(folder)["step"] < 96
-    assert play.main([script.name, "--best", "--episodes=1"]) == 0
+    assert play.main([script.name, "--best", "--episodes=1", "--trust"]) == 0
     assert math.isfinite(json.loads(capsys.readouterr().out.splitlines()[-1])["mean"])
     script.resume(folder)
     assert checkpoint(folder)["step"] >= 96 and metrics(folder)[: len(before)] == before

@@ -1,12 +1,14 @@
 """The `plainrl` command in this process, for the tests of what it does around a script."""
 
 import contextlib
+import json
 import os
+import shutil
 import sys
 from typing import NamedTuple
 from unittest import mock
 
-from harness import BY_NAME, to_argv
+from harness import BY_NAME, FIXTURES, to_argv
 
 from benchmark import cli
 
@@ -16,6 +18,18 @@ SAC = BY_NAME["sac"]
 class Ending(NamedTuple):
     status: int
     errors: str
+
+
+def change_flags(folder, **args):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"args": config["args"] | args}))
+
+
+def old_run(name, folder):
+    """A run of an earlier release, from someone else. It names its env as the checks do, so it needs no trust."""
+    shutil.copytree(FIXTURES / name, folder)
+    change_flags(folder, env_id="benchmark.checking.envs:Probe-v0")
+    return folder
 
 
 def plainrl(capture, folder, *words):

@@ -59,6 +59,10 @@ def normalized_deep_inside():
     return gym.wrappers.ClipReward(gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")), 0, 1)
 
 
+def scaled_inside():
+    return gym.wrappers.NormalizeReward(gym.make("CartPole-v1"))
+
+
 def checked(capsys, env_id, *flags):
     env_id = f"{__name__}:{env_id.__name__}" if isinstance(env_id, type) else env_id
     status = check_env.main([env_id, "--steps=200", *flags])
@@ -108,6 +112,7 @@ def test_a_sound_env_passes_and_gets_the_script_that_fits(capsys, env_id, first)
         ("quirks:OldStep", "{}", "step returns four values"),
         ("quirks:TwoRewards", "{}", "is not one number"),
         (f"{__name__}:normalized_deep_inside", "{}", "Use --norm-obs"),
+        (f"{__name__}:scaled_inside", "{}", "Use --norm-reward"),
         (Crashes, "{}", "ZeroDivisionError"),
         ("NoSuchEnv-v0", "{}", "Cannot make NoSuchEnv-v0"),
     ],

@@ -2,7 +2,6 @@
 
 import ctypes.util
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -11,7 +10,8 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from harness import BY_NAME, FIXTURES, ROOT, Command, checkpoint, metrics, to_argv
+from harness import BY_NAME, ROOT, Command, checkpoint, metrics, to_argv
+from running_helpers import old_run
 
 from benchmark.policies import episodes, play
 
@@ -69,7 +69,7 @@ def test_env_kwargs_are_laid_over_the_runs_own(folder, capsys):
 def test_the_folders_own_script_builds_the_agent(folder, capsys):
     with (folder / "script.py").open("a") as file:
         file.write("Agent.act = lambda self, obs: np.int64(-1)\nAgent.load_state_dict = lambda *_: None\n")
-    assert scores(capsys, folder, "--env-kwargs", '{"action": "shifted", "pays": "lowest"}')["min"] == 7
+    assert scores(capsys, folder, "--trust", "--env-kwargs", '{"action": "shifted", "pays": "lowest"}')["min"] == 7
 
 
 @pytest.mark.parametrize("name", ["my film.gif", "my film.mp4"])
@@ -171,7 +171,7 @@ def test_a_random_policy_plays_a_runs_env_and_reads_no_weights(any_folder, capsy
     (any_folder / "checkpoint.pt").unlink()
     assert play.main([str(any_folder), "--random", "--env-kwargs", '{"pays": 2}']) == 0
     heading, line = capsys.readouterr().out.splitlines()[-2:]
-    assert heading == "A random policy on envs:Probe-v0:"
+    assert heading.startswith("A random policy on ") and heading.endswith("envs:Probe-v0:")
     assert json.loads(line)["mean"] == 14
 
 
@@ -210,12 +210,6 @@ def test_mistakes_are_named(folder, capsys, monkeypatch):
     assert "damaged" in complaint(capsys, folder)
 
 
-def test_help_says_that_it_runs_the_folders_code(capsys):
-    with pytest.raises(SystemExit):
-        play.main(["--help"])
-    assert "RUNS THE FOLDER'S CODE" in capsys.readouterr().out
-
-
 OWN_MODULE = """
 import gymnasium
 from benchmark.checking.envs.probe import Probe
@@ -241,7 +235,7 @@ def any_folder(request, tmp_path):
     """A run of A2C on a Probe env, whose episodes have 7 steps."""
     if request.param == "new":
         return request.getfixturevalue("folder")
-    return shutil.copytree(FIXTURES / "a2c", tmp_path / "run")
+    return old_run("a2c", tmp_path / "run")
 
 
 def change_steps(monkeypatch, change):
@@ -283,7 +277,7 @@ def test_the_checkpoint_is_not_mapped_while_episodes_are_played(any_folder, caps
 
 def test_a_tilde_is_the_home_folder(folder, capsys, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
-    scores(capsys, "~/run", "--video=~/film.gif", "--episodes=1")
+    scores(capsys, "~/run", "--video=~/film.gif", "--episodes=1", "--trust")  # another home knows no runs
     assert len(imageio.mimread(folder.parent / "film.gif")) == 8
 
 

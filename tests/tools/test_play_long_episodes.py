@@ -1,15 +1,15 @@
 """`plainrl play` never passes off a cut episode as a whole one, and never hangs."""
 
 import json
-import shutil
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from harness import BY_NAME, FIXTURES
+from harness import BY_NAME
 from quirks import Steady
+from running_helpers import old_run
 
-from benchmark.policies import outputs, play
+from benchmark.policies import episodes, outputs, play
 
 
 class Long(Steady):
@@ -49,7 +49,7 @@ def test_a_long_episode_is_played_to_its_own_end(capsys):
 
 
 def test_so_it_is_for_a_run_that_began_when_the_default_cap_was_10_000(tmp_path, capsys):
-    folder = shutil.copytree(FIXTURES / "a2c", tmp_path / "run")
+    folder = old_run("a2c", tmp_path / "run")
     config = json.loads((folder / "config.json").read_text())
     assert config["options"]["eval_max_steps"] == 10_000
     keywords = json.dumps({"lengths": [10_001], "pays": 1})
@@ -59,10 +59,16 @@ def test_so_it_is_for_a_run_that_began_when_the_default_cap_was_10_000(tmp_path,
 def test_an_endless_episode_is_cut_at_the_runs_cap_and_is_named_and_counted(tmp_path, capsys):
     train(tmp_path, env_kwargs={"length": None}, eval_max_steps=30)
     text, scores = played(capsys, tmp_path, "--episodes=2")
-    assert "Episode 2 was cut after 30 steps" in text and (scores["mean"], scores["eval/cut"]) == (30, 2)
+    assert "Episode 2 was cut after 30 steps" in text and (scores["mean"], scores["eval/cut"]) == (30, 1)
     assert played(capsys, tmp_path, "--episodes=1", "--max-steps=45")[1]["mean"] == 45
     assert "eval/cut" not in played(capsys, tmp_path, "--env-kwargs", '{"length": 30}')[1]  # it ends at the cap
     assert "eval/cut" not in played(capsys, tmp_path, "--env-kwargs", '{"max_episode_steps": 40}')[1]
+
+
+def test_with_no_cap_an_episode_that_seems_endless_is_the_last(capsys, monkeypatch):
+    monkeypatch.setattr(episodes, "ENDLESS", 50)
+    _, scores = played(capsys, "--random", f"--env-id={__name__}:Long")
+    assert (scores["mean"], scores["episodes"], scores["eval/cut"]) == (50, 1, 1)
 
 
 def test_the_video_of_an_endless_episode_ends_and_says_so(tmp_path, capsys, monkeypatch):
