@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from forked import Command
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from benchmark.checking import script as checking
 from benchmark.checking.learning import smoke_run
@@ -90,9 +90,17 @@ def assert_same_run(one, other):
 
 
 def board_points(folder):
-    """TensorBoard's (step, value) by tag, stale ones included. Sorted: files begun in one second come in any order."""
-    board = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
-    return {tag: sorted((point.step, point.value) for point in board.Scalars(tag)) for tag in board.Tags()["scalars"]}
+    """TensorBoard's (step, value) by tag. As there, a resumed run's first event purges the points from its step on."""
+    files = [list(LegacyEventFileLoader(str(path)).Load()) for path in Path(folder).glob("events.out.tfevents.*")]
+    points = []
+    for events in sorted(filter(None, files), key=lambda events: events[0].wall_time):
+        for event in events:
+            if event.HasField("session_log"):
+                points = [point for point in points if point[1] < event.step]
+            values = [value for value in event.summary.value if value.HasField("simple_value")]
+            points += [(value.tag, event.step, value.simple_value) for value in values]
+    tags = {tag for tag, _, _ in points}
+    return {tag: [(step, value) for name, step, value in points if name == tag] for tag in tags}
 
 
 def refusal(script, action, status=2):
