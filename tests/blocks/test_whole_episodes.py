@@ -83,4 +83,4 @@ def test_it_asks_where_to_cut_an_endless_one(tmp_path, name):
     path = tmp_path / f"{name}.py"
     path.write_text(BY_NAME[name].source.replace("max_episode_steps or 200_000", "max_episode_steps or 50"))
     script = type(BY_NAME[name])(path)
-    assert "--max-episode-steps" in refusal(script, lambda: train(script, tmp_path / "run", 0, max_episode_steps=0))
+    assert "seems endless" in refusal(script, lambda: train(script, tmp_path / "run", 0, max_episode_steps=0))
