@@ -84,6 +84,7 @@ nav:
       - runs.md
       - policies.md
       - own-envs.md
+      - own-logs.md
       - troubleshooting.md
       - start-a-paper.md
       - sweeps.md

@@ -74,7 +74,7 @@ Size = Annotated[int, 1, 1_000_000]  # of a batch or a rollout
 class Args:
     """What is learned."""
 
-    env_id: str = "CartPole-v1"  # a Gymnasium id, my_module:MyEnv-v0, or my_module:a_class_or_function
+    env_id: str = ""  # a Gymnasium id or my_module:name; by default the data set's, or else CartPole-v1
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object for the env's constructor
     env_wrappers: list[str] = field(default_factory=list, kw_only=True)  # module:name ..., each with optional JSON
     train_wrappers: list[str] = field(default_factory=list, kw_only=True)  # the same, for training alone
@@ -319,6 +319,7 @@ def update(agent: Agent, optimizer: "Minimizer", rollout: Rollout, args: Args) -
 
 
 def train(args: Args, options: "Options | None" = None) -> Agent:
+    args = with_env(args, options, otherwise="CartPole-v1")
     with Run(args, options or Options()) as run:
         agent = Agent(run.eval_env, args).to(run.device)
         rmsprop = torch.optim.RMSprop(agent.parameters(), args.learning_rate, alpha=0.99, eps=1e-5, foreach=True)
@@ -464,7 +465,7 @@ def from_env(policy: Gaussian | Categorical, action: np.ndarray) -> np.ndarray:
     return (action - policy.start).reshape(len(action), -1).astype(np.int64)
 
 
-# >>> shared: demonstrations
+# >>> shared: data sets
 class Episode(NamedTuple):
     obs: np.ndarray  # one more than the others: the last is where it ended
     action: np.ndarray  # the env's own
@@ -472,28 +473,89 @@ class Episode(NamedTuple):
     terminated: np.ndarray
 
 
+def open_dataset(name: str) -> Any:
+    remedy = "Make one from a log with `plainrl dataset`, or from a policy with `plainrl play RUN --dataset NAME-v0`."
+    require(name, f"--dataset is missing. {remedy}")
+    unreadable = failing(f"{remedy}\n--dataset {name} is not a readable Minari dataset", OSError, ValueError, KeyError)
+    with failing("Data sets need `pip install 'minari[hdf5]'`", ImportError), unreadable:
+        import minari
+
+        folder = Path(name, "data").expanduser()
+        dataset = minari.MinariDataset(folder) if folder.is_dir() else minari.load_dataset(name)
+    require(dataset.total_steps > 0, f"--dataset {name} is empty. {remedy}")
+    return dataset
+
+
+def with_env(args: Args, options: "Options | None", otherwise: str) -> Args:
+    """Without --env-id: the env of the run that is resumed, or the one that the data set names, or `otherwise`."""
+    if args.env_id:
+        return args
+    if options and options.run_dir and (config := read_config(Path(options.run_dir).expanduser())):
+        return replace(args, env_id=config["args"]["env_id"], env_kwargs=config["args"]["env_kwargs"] | args.env_kwargs)
+    spec = open_dataset(str(args.dataset).split(",")[0].strip()).env_spec
+    if spec is None:
+        return replace(args, env_id=otherwise)
+    known = gym.registry.get(spec.id)  # a data set may be a stranger's, so nothing that it names is imported
+    if known is None or spec.additional_wrappers:
+        raise RunError(f"--dataset is of {spec.id}, with a package or wrappers of its own. Name it with --env-id.")
+    usual = known.kwargs | {"max_episode_steps": known.max_episode_steps}
+    used = spec.kwargs | {"max_episode_steps": spec.max_episode_steps}
+    changes = {key: value for key, value in used.items() if key != "render_mode" and value != usual.get(key, ...)}
+    return replace(args, env_id=spec.id, env_kwargs=changes | args.env_kwargs)
+
+
+def read_episodes(env: Any, name: str) -> Iterator[Episode]:
+    """Observations come out as the env's do, though the data may hold them as they were before it flattens them."""
+    dataset = open_dataset(name)
+    is_log = dataset.storage.metadata.get("inferred_spaces")  # then the bounds are a guess, and only shapes must match
+    sees = dataset.observation_space
+    layers = [env]
+    while layers[-1].observation_space != sees and isinstance(layers[-1], gym.wrappers.TransformObservation):
+        layers.append(layers[-1].env)
+    for theirs, ours in (sees, layers[-1].observation_space), (dataset.action_space, env.action_space):
+        fits = theirs == ours or (is_log and theirs.shape == ours.shape)
+        require(fits, f"--dataset {name} has {theirs} where the env has {ours}. `plainrl dataset` takes --env-id.")
+    with failing(f"--dataset {name} is damaged", OSError, LookupError, ValueError):
+        for saved in dataset.iterate_episodes():
+            obs = saved.observations
+            if len(layers) > 1:
+                obs = gym.vector.utils.iterate(gym.vector.utils.batch_space(sees, 1), obs)
+            for wrapper in reversed(layers[:-1]):
+                obs = [wrapper.observation(row) for row in obs]
+            episode = Episode(np.asarray(obs), saved.actions, saved.rewards.ravel(), saved.terminations.ravel())
+            yield checked_episode(episode, env, f"Episode {saved.id} of --dataset {name}")
+
+
+def checked_episode(episode: Episode, env: Any, place: str) -> Episode:
+    steps = len(episode.action)
+    needed = [(steps + 1, *env.observation_space.shape), (steps, *env.action_space.shape), (steps,), (steps,)]
+    for name, column, shape in zip(Episode._fields, episode, needed, strict=True):
+        fits = len(column) == shape[0] and column.size == math.prod(shape)
+        require(fits, f"{place} has {steps} actions, so its {name} needs the shape {shape}, not {column.shape}.")
+        require(np.isfinite(column).all(), f"{place} holds NaN or infinity in its {name}.")
+    action = episode.action.reshape(needed[1])
+    space = env.action_space
+    if isinstance(space, Box):
+        fits = (abs(action - action.clip(space.low, space.high)) <= space.high / 10 - space.low / 10).all()
+    else:
+        fits = not (action % 1).any() and all(one in space for one in np.unique(action.astype(space.dtype), axis=0))
+    require(fits, f"{place} has actions from {action.min():g} to {action.max():g}, which are not in {space}.")
+    return episode._replace(obs=episode.obs.reshape(needed[0]), action=action)
+
+
+# <<< shared: data sets
+# >>> shared: demonstrations
 class Demonstrations:
     """The episodes of --dataset. A checkpoint holds only their checksum."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        dataset = open_dataset(args.dataset)
-        is_raw = isinstance(dataset.observation_space, gym.spaces.Dict)  # not yet flattened, as in Minari's mazes
-        sees = env.unwrapped.observation_space if is_raw else env.observation_space
-        spaces = (dataset.observation_space, sees), (dataset.action_space, env.action_space)
-        for theirs, ours in spaces:
-            require(theirs == ours, f"--dataset {args.dataset} has {theirs} where {args.env_id} has {ours}.")
+    def __init__(self, env: Any, args: Args) -> None:
         self.episodes = []
         self.checksum = 0
-        for saved in dataset.iterate_episodes():
-            obs = saved.observations
-            if is_raw:
-                rows = gym.vector.utils.iterate(gym.vector.utils.batch_space(sees, len(saved) + 1), obs)
-                obs = np.array([gym.spaces.flatten(sees, row) for row in rows], np.float32)
-                require(obs.shape[1:] == env.observation_space.shape, "--env-wrappers change what --dataset holds.")
-            episode = Episode(*map(np.asarray, [obs, saved.actions, saved.rewards, saved.terminations]))
+        for episode in read_episodes(env, args.dataset):
             for column in episode:
-                require(np.isfinite(column).all(), f"--dataset {args.dataset} holds NaN or infinity.")
                 self.checksum = zlib.crc32(column.tobytes(), self.checksum)
+            if isinstance(env.action_space, Box):  # an action may lie just past a bound
+                episode = episode._replace(action=episode.action.clip(env.action_space.low, env.action_space.high))
             self.episodes.append(episode)
 
     def state_dict(self) -> dict[str, Any]:
@@ -501,22 +563,6 @@ class Demonstrations:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require(state["checksum"] == self.checksum, "--dataset has changed since this run began. Put the old one back.")
-
-
-def open_dataset(name: str) -> Any:
-    remedy = "Record one with: plainrl play RUN_DIR --dataset NAME-v0"
-    require(name, f"--dataset is missing. {remedy}")
-    try:
-        import minari
-
-        folder = Path(os.path.expanduser(name), "data")
-        dataset = minari.MinariDataset(folder) if folder.is_dir() else minari.load_dataset(name)
-        require(dataset.total_steps > 0, f"--dataset {name} is empty. {remedy}")
-    except ImportError as error:
-        raise RunError(f"Reading demonstrations needs Minari: pip install 'minari[hdf5]' ({error})") from error
-    except (OSError, ValueError, KeyError) as error:
-        raise RunError(f"--dataset {name} is not a readable Minari dataset on this machine. {remedy}") from error
-    return dataset
 
 
 # <<< shared: demonstrations

@@ -3,22 +3,22 @@
 # dependencies = ["torch>=2.5", "gymnasium[classic-control,mujoco]>=1.3,<2", "numpy>=2", "tyro>=1.0",
 #   "tensorboard", "wandb>=0.32", "tqdm", "filelock>=3.30", "psutil", "minari[hdf5]>=0.5.4"]
 # ///
-"""Implicit Q-Learning (IQL): offline, from a Minari data set with bounded Box actions.
+"""Implicit Q-Learning (IQL): offline, from a Minari data set with Discrete or bounded Box actions.
 
 A critic that is asked about actions outside the data gives answers that nothing corrects. IQL never asks: a state's
 value is an upper expectile of the values of the data's own actions, and the policy clones the better of those actions.
 Kostrikov et al. 2021, arXiv 2110.06169.
 
-    plainrl play runs/cheetah --epsilon 0.05 --dataset cheetah/mine-v0
-    python iql.py --env-id HalfCheetah-v4 --dataset cheetah/mine-v0
+    plainrl dataset log.npz mine/log-v0
+    python iql.py --dataset mine/log-v0
 
     expectile_loss     the asymmetric square, section 4.1
     value_loss         eq. 5
     critic_loss        eq. 6
     advantage_weights  and actor_loss, eq. 7
 
-Defaults are the paper's for locomotion, with standardised observations as in CORL. The env is only evaluated, so a step
-is an update here, and there are no training episodes to log.
+Defaults are the paper's for locomotion, with standardised observations as in CORL. A step is an update here. An env is
+only evaluated, and there need be none: then errors on held-out episodes are logged, which are no measure of return.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ import csv
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import os
@@ -53,7 +54,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -68,12 +69,15 @@ Width = Annotated[int, 1, 16_384]  # of a layer, or of the envs side by side
 Size = Annotated[int, 1, 1_000_000]  # of a batch or a rollout
 # <<< shared: flag types
 
+NO_ENV = "none"  # the --env-id of a run that has only its data
+SPACES = ("observation_space", "action_space")
+
 
 @dataclass
 class Args:
     """What is learned."""
 
-    env_id: str = "HalfCheetah-v4"  # a Gymnasium id, my_module:MyEnv-v0, or my_module:a_class_or_function
+    env_id: str = ""  # a Gymnasium id or my_module:name; by default the data set's, or else "none"
     env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object for the env's constructor
     env_wrappers: list[str] = field(default_factory=list, kw_only=True)  # module:name ..., each with optional JSON
     train_wrappers: list[str] = field(default_factory=list, kw_only=True)  # the same, for training alone
@@ -93,6 +97,7 @@ class Args:
     max_weight: Annotated[float, 1, math.inf] = 100.0  # the cap on those weights
     norm_obs: bool = True  # standardise observations with the data's statistics
     norm_reward: bool = True  # scale rewards so that the best and the worst episode are 1,000 apart
+    held_out: Fraction = 0.1  # with no env, the share of episodes that is kept out of training, to measure errors on
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -110,23 +115,33 @@ class Critics(nn.Module):
 
     def __init__(self, obs_size: int, action_size: int, hidden: int) -> None:
         super().__init__()
+        self.action_size = action_size
         self.twins = nn.ModuleList(mlp(obs_size + action_size, hidden, 1) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        if not action.is_floating_point():  # a choice
+            action = F.one_hot(action, self.action_size).float()
         inputs = torch.cat([obs, action], -1)
         return torch.stack([critic(inputs) for critic in self.twins]).squeeze(-1)
 
 
 class Agent(nn.Module):
+    """The actor gives the logits of Discrete actions, or a Gaussian's mean in [-1, 1]."""
+
     def __init__(self, env: gym.Env, args: Args) -> None:
         super().__init__()
-        self.to_env = ActionScaler(env.action_space)
-        require(self.to_env.bounded.all(), f"IQL needs bounded actions, not {env.action_space}.")
+        self.action_space: Any = env.action_space
+        self.is_discrete = isinstance(env.action_space, Discrete)
+        is_bounded = isinstance(env.action_space, Box) and ActionScaler(env.action_space).bounded.all()
+        require(self.is_discrete or is_bounded, f"IQL needs Discrete or bounded actions, not {env.action_space}.")
         obs_size = gym.spaces.flatdim(env.observation_space)
         action_size = gym.spaces.flatdim(env.action_space)
         self.normalizer = Normalizer(obs_size, args.norm_obs)
-        self.actor = mlp(obs_size, args.hidden_size, action_size).append(nn.Tanh())
-        self.log_std = nn.Parameter(torch.zeros(action_size))
+        self.actor = mlp(obs_size, args.hidden_size, action_size)
+        if not self.is_discrete:
+            self.to_env = ActionScaler(env.action_space)
+            self.actor.append(nn.Tanh())
+            self.log_std = nn.Parameter(torch.zeros(action_size))
         self.v = mlp(obs_size, args.hidden_size, 1)
         self.critics = Critics(obs_size, action_size, args.hidden_size)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
@@ -135,14 +150,26 @@ class Agent(nn.Module):
         return self.v(obs).squeeze(-1)
 
     def log_prob(self, obs: Tensor, action: Tensor) -> Tensor:
+        if self.is_discrete:
+            return -F.cross_entropy(self.actor(obs), action, reduction="none")
         log_std = self.log_std.clamp(-5, 2)
         noise = (action - self.actor(obs)) / log_std.exp()
         return (-0.5 * (noise * noise + math.log(2 * math.pi)) - log_std).sum(-1)
 
+    def greedy(self, obs: Tensor) -> Tensor:
+        return self.actor(obs).argmax(-1) if self.is_discrete else self.actor(obs)
+
     @torch.inference_mode()
     def act(self, obs: np.ndarray) -> np.ndarray:
         """The env's action for the env's observation, without exploration."""
-        return self.to_env(self.actor(to_torch(self.normalizer.as_trained(obs), self)).cpu().numpy())
+        action = self.greedy(to_torch(self.normalizer.as_trained(obs), self)).cpu().numpy()
+        return self.action_space.start + action if self.is_discrete else self.to_env(action)
+
+    def from_env(self, actions: np.ndarray) -> np.ndarray:
+        """Rows of the env's actions, as `greedy` would give them."""
+        if self.is_discrete:
+            return actions.astype(np.int64) - self.action_space.start
+        return ((actions - self.to_env.center) / np.maximum(self.to_env.radius, 1e-30)).reshape(len(actions), -1)
 
 
 class Batch(NamedTuple):
@@ -198,48 +225,76 @@ def update(agent: Agent, optimizers: dict[str, "Minimizer"], batch: Batch, args:
     return losses
 
 
-def reward_scale(returns: list[float]) -> float:
+def reward_scale(returns: list[float], rounding: float = 0.0) -> float:
     """--beta multiplies advantages, so it means something only on a known scale."""
     spread = max(returns) - min(returns)
-    return 1000 / spread if spread else 1.0
+    return 1000 / spread if spread > rounding else 1.0
 
 
 def make_transitions(agent: Agent, episodes: list["Episode"], args: Args) -> list[np.ndarray]:
-    """The columns of a Batch, for all the data. Actions are mapped back to [-1, 1]."""
+    """The columns of a Batch, for all the data."""
     obs = np.concatenate([episode.obs[:-1] for episode in episodes])
     next_obs = np.concatenate([episode.obs[1:] for episode in episodes])
-    action = np.concatenate([episode.action for episode in episodes])
-    action = (action - agent.to_env.center) / np.maximum(agent.to_env.radius, 1e-30)
+    action = agent.from_env(np.concatenate([episode.action for episode in episodes]))
     reward = np.concatenate([episode.reward for episode in episodes])
     if args.norm_reward:
-        reward = reward * reward_scale([episode.reward.sum() for episode in episodes])
+        rounding = 1e-3 * np.abs(reward).sum() / len(episodes)  # a log may have kept only a few digits
+        reward = reward * reward_scale([episode.reward.sum() for episode in episodes], rounding)
     terminated = np.concatenate([episode.terminated for episode in episodes])
-    return [obs, action.reshape(len(obs), -1), reward, next_obs, terminated]
+    return [obs, action, reward.astype(np.float32), next_obs, terminated.astype(np.float32)]
+
+
+def hold_out(episodes: list["Episode"], share: float) -> tuple[list["Episode"], int]:
+    """The episodes, with those to hold out at the end, and the steps before them. Every seed holds out the same."""
+    count = min(math.ceil(share * len(episodes)), len(episodes) - 1)
+    is_held = np.random.default_rng(0).permutation(len(episodes)) < count
+    kept = list(itertools.compress(episodes, ~is_held))
+    return [*kept, *itertools.compress(episodes, is_held)], sum(len(episode.reward) for episode in kept)
+
+
+@torch.no_grad()
+def log_held_out(agent: Agent, batch: Batch, run: "Run") -> None:
+    """A better policy than the log's must differ from it, so neither error tells how good the policy is."""
+    difference = (agent.greedy(batch.obs) - batch.action).abs()
+    action_error = (difference > 0).float().mean() if agent.is_discrete else difference.mean() / 2  # of the range
+    td_error, _ = critic_loss(agent, batch, run.args)
+    run.log("held_out/action_error", action_error)
+    run.log("held_out/td_error", td_error)
+    errors = f"action error {float(action_error):.1%}, squared TD error {float(td_error):.3g}"
+    say(f"step {run.step:,}: on held-out episodes, {errors}. Neither is a measure of return.")
 
 
 def train(args: Args, options: "Options | None" = None) -> Agent:
     require(not args.train_wrappers, "--train-wrappers has no effect offline, where the env is only evaluated.")
-    with Run(args, options or Options()) as run:
+    args = with_env(args, options, otherwise=NO_ENV)
+    options = options or Options()
+    if args.env_id == NO_ENV:
+        args, options = without_env(args, options)
+    with Run(args, options) as run:
         agent = Agent(run.eval_env, args).to(run.device)
         optimizers = {}
-        trained = {"value": agent.v.parameters(), "critics": agent.critics.parameters()}
-        for name, params in (trained | {"actor": [*agent.actor.parameters(), agent.log_std]}).items():
+        actor = [*agent.actor.parameters(), *agent.parameters(recurse=False)]  # with log_std, if there is one
+        for name, params in ("value", agent.v.parameters()), ("critics", agent.critics.parameters()), ("actor", actor):
             optimizers[name] = Minimizer(torch.optim.Adam(params, args.learning_rate, fused=True), run)
         data = [Demonstrations(run.eval_env, replace(args, dataset=name.strip())) for name in args.dataset.split(",")]
         episodes = [episode for part in data for episode in part.episodes]
+        episodes, size = hold_out(episodes, args.held_out if args.env_id == NO_ENV else 0)
         obs, action, reward, next_obs, terminated = make_transitions(agent, episodes, args)
-        agent.normalizer.update(obs)
+        agent.normalizer.update(obs[:size])
         run.begin(agent=agent, **optimizers, **{f"dataset_{index}": part for index, part in enumerate(data)})
-        columns = [agent.normalizer(obs), action, reward, agent.normalizer(next_obs), terminated]
-        transitions = all_to_torch([column.astype(np.float32) for column in columns], agent)  # they stay on the device
+        obs, next_obs = (agent.normalizer(column).astype(np.float32) for column in (obs, next_obs))
+        transitions = all_to_torch([obs, action, reward, next_obs, terminated], agent)  # they stay on the device
+        held_out = Batch(*(column[size :: 1 + (len(obs) - size) // 20_000] for column in transitions))
 
         while not run.finished:
             if args.anneal_lr:
                 share = (1 + math.cos(math.pi * run.step / args.total_timesteps)) / 2
                 optimizers["actor"].set_learning_rate(share * args.learning_rate)
-            rows = torch.randint(len(obs), (args.batch_size,), device=run.device)
+            rows = torch.randint(size, (args.batch_size,), device=run.device)
             losses = update(agent, optimizers, Batch(*(column[rows] for column in transitions)), args)
             run.step += 1
+            if len(held_out.obs) and (run.crossed(options.eval_every) or run.finished):
+                log_held_out(agent, held_out, run)
             run.end_iteration(losses)
     return agent
 
@@ -282,7 +337,7 @@ class Minimizer:
 
 
 # <<< shared: minimizer
-# >>> shared: demonstrations
+# >>> shared: data sets
 class Episode(NamedTuple):
     obs: np.ndarray  # one more than the others: the last is where it ended
     action: np.ndarray  # the env's own
@@ -290,28 +345,89 @@ class Episode(NamedTuple):
     terminated: np.ndarray
 
 
+def open_dataset(name: str) -> Any:
+    remedy = "Make one from a log with `plainrl dataset`, or from a policy with `plainrl play RUN --dataset NAME-v0`."
+    require(name, f"--dataset is missing. {remedy}")
+    unreadable = failing(f"{remedy}\n--dataset {name} is not a readable Minari dataset", OSError, ValueError, KeyError)
+    with failing("Data sets need `pip install 'minari[hdf5]'`", ImportError), unreadable:
+        import minari
+
+        folder = Path(name, "data").expanduser()
+        dataset = minari.MinariDataset(folder) if folder.is_dir() else minari.load_dataset(name)
+    require(dataset.total_steps > 0, f"--dataset {name} is empty. {remedy}")
+    return dataset
+
+
+def with_env(args: Args, options: "Options | None", otherwise: str) -> Args:
+    """Without --env-id: the env of the run that is resumed, or the one that the data set names, or `otherwise`."""
+    if args.env_id:
+        return args
+    if options and options.run_dir and (config := read_config(Path(options.run_dir).expanduser())):
+        return replace(args, env_id=config["args"]["env_id"], env_kwargs=config["args"]["env_kwargs"] | args.env_kwargs)
+    spec = open_dataset(str(args.dataset).split(",")[0].strip()).env_spec
+    if spec is None:
+        return replace(args, env_id=otherwise)
+    known = gym.registry.get(spec.id)  # a data set may be a stranger's, so nothing that it names is imported
+    if known is None or spec.additional_wrappers:
+        raise RunError(f"--dataset is of {spec.id}, with a package or wrappers of its own. Name it with --env-id.")
+    usual = known.kwargs | {"max_episode_steps": known.max_episode_steps}
+    used = spec.kwargs | {"max_episode_steps": spec.max_episode_steps}
+    changes = {key: value for key, value in used.items() if key != "render_mode" and value != usual.get(key, ...)}
+    return replace(args, env_id=spec.id, env_kwargs=changes | args.env_kwargs)
+
+
+def read_episodes(env: Any, name: str) -> Iterator[Episode]:
+    """Observations come out as the env's do, though the data may hold them as they were before it flattens them."""
+    dataset = open_dataset(name)
+    is_log = dataset.storage.metadata.get("inferred_spaces")  # then the bounds are a guess, and only shapes must match
+    sees = dataset.observation_space
+    layers = [env]
+    while layers[-1].observation_space != sees and isinstance(layers[-1], gym.wrappers.TransformObservation):
+        layers.append(layers[-1].env)
+    for theirs, ours in (sees, layers[-1].observation_space), (dataset.action_space, env.action_space):
+        fits = theirs == ours or (is_log and theirs.shape == ours.shape)
+        require(fits, f"--dataset {name} has {theirs} where the env has {ours}. `plainrl dataset` takes --env-id.")
+    with failing(f"--dataset {name} is damaged", OSError, LookupError, ValueError):
+        for saved in dataset.iterate_episodes():
+            obs = saved.observations
+            if len(layers) > 1:
+                obs = gym.vector.utils.iterate(gym.vector.utils.batch_space(sees, 1), obs)
+            for wrapper in reversed(layers[:-1]):
+                obs = [wrapper.observation(row) for row in obs]
+            episode = Episode(np.asarray(obs), saved.actions, saved.rewards.ravel(), saved.terminations.ravel())
+            yield checked_episode(episode, env, f"Episode {saved.id} of --dataset {name}")
+
+
+def checked_episode(episode: Episode, env: Any, place: str) -> Episode:
+    steps = len(episode.action)
+    needed = [(steps + 1, *env.observation_space.shape), (steps, *env.action_space.shape), (steps,), (steps,)]
+    for name, column, shape in zip(Episode._fields, episode, needed, strict=True):
+        fits = len(column) == shape[0] and column.size == math.prod(shape)
+        require(fits, f"{place} has {steps} actions, so its {name} needs the shape {shape}, not {column.shape}.")
+        require(np.isfinite(column).all(), f"{place} holds NaN or infinity in its {name}.")
+    action = episode.action.reshape(needed[1])
+    space = env.action_space
+    if isinstance(space, Box):
+        fits = (abs(action - action.clip(space.low, space.high)) <= space.high / 10 - space.low / 10).all()
+    else:
+        fits = not (action % 1).any() and all(one in space for one in np.unique(action.astype(space.dtype), axis=0))
+    require(fits, f"{place} has actions from {action.min():g} to {action.max():g}, which are not in {space}.")
+    return episode._replace(obs=episode.obs.reshape(needed[0]), action=action)
+
+
+# <<< shared: data sets
+# >>> shared: demonstrations
 class Demonstrations:
     """The episodes of --dataset. A checkpoint holds only their checksum."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        dataset = open_dataset(args.dataset)
-        is_raw = isinstance(dataset.observation_space, gym.spaces.Dict)  # not yet flattened, as in Minari's mazes
-        sees = env.unwrapped.observation_space if is_raw else env.observation_space
-        spaces = (dataset.observation_space, sees), (dataset.action_space, env.action_space)
-        for theirs, ours in spaces:
-            require(theirs == ours, f"--dataset {args.dataset} has {theirs} where {args.env_id} has {ours}.")
+    def __init__(self, env: Any, args: Args) -> None:
         self.episodes = []
         self.checksum = 0
-        for saved in dataset.iterate_episodes():
-            obs = saved.observations
-            if is_raw:
-                rows = gym.vector.utils.iterate(gym.vector.utils.batch_space(sees, len(saved) + 1), obs)
-                obs = np.array([gym.spaces.flatten(sees, row) for row in rows], np.float32)
-                require(obs.shape[1:] == env.observation_space.shape, "--env-wrappers change what --dataset holds.")
-            episode = Episode(*map(np.asarray, [obs, saved.actions, saved.rewards, saved.terminations]))
+        for episode in read_episodes(env, args.dataset):
             for column in episode:
-                require(np.isfinite(column).all(), f"--dataset {args.dataset} holds NaN or infinity.")
                 self.checksum = zlib.crc32(column.tobytes(), self.checksum)
+            if isinstance(env.action_space, Box):  # an action may lie just past a bound
+                episode = episode._replace(action=episode.action.clip(env.action_space.low, env.action_space.high))
             self.episodes.append(episode)
 
     def state_dict(self) -> dict[str, Any]:
@@ -319,22 +435,6 @@ class Demonstrations:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require(state["checksum"] == self.checksum, "--dataset has changed since this run began. Put the old one back.")
-
-
-def open_dataset(name: str) -> Any:
-    remedy = "Record one with: plainrl play RUN_DIR --dataset NAME-v0"
-    require(name, f"--dataset is missing. {remedy}")
-    try:
-        import minari
-
-        folder = Path(os.path.expanduser(name), "data")
-        dataset = minari.MinariDataset(folder) if folder.is_dir() else minari.load_dataset(name)
-        require(dataset.total_steps > 0, f"--dataset {name} is empty. {remedy}")
-    except ImportError as error:
-        raise RunError(f"Reading demonstrations needs Minari: pip install 'minari[hdf5]' ({error})") from error
-    except (OSError, ValueError, KeyError) as error:
-        raise RunError(f"--dataset {name} is not a readable Minari dataset on this machine. {remedy}") from error
-    return dataset
 
 
 # <<< shared: demonstrations
@@ -401,9 +501,30 @@ class ActionScaler:
 
 
 # <<< shared: action scaler
+class Spaces(gym.Env):
+    """Stands in where there is no simulator. Its keywords are in config.json, so a policy loads without its data."""
+
+    def __init__(self, observation_space: str, action_space: str) -> None:
+        from minari.serialization import deserialize_space
+
+        self.observation_space = deserialize_space(observation_space)
+        self.action_space = deserialize_space(action_space)
+
+
+def without_env(args: Args, options: "Options") -> tuple[Args, "Options"]:
+    uses_env = args.env_wrappers or args.env_kwargs.keys() - SPACES or options.stop_return is not None
+    require(not uses_env, "--env-wrappers, --env-kwargs and --stop-return need an env. Name one with --env-id.")
+    metadata = open_dataset(args.dataset.split(",")[0].strip()).storage.metadata
+    from minari.serialization import serialize_space
+
+    say("There is no env to evaluate in, so this run cannot tell the policy's return.")
+    spaces = args.env_kwargs or {name: serialize_space(metadata[name]) for name in SPACES}
+    return replace(args, env_kwargs=spaces), replace(options, eval_episodes=0)
+
+
 def make_env(args: Args, **kwargs: Any) -> gym.Env:
     """One env whose observations are flat vectors of floats. Keywords go to `gym.make`."""
-    return flatten_observations(gym_make(args, **kwargs))
+    return flatten_observations(Spaces(**args.env_kwargs) if args.env_id == NO_ENV else gym_make(args, **kwargs))
 
 
 # >>> shared: flatten

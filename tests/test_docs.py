@@ -12,6 +12,7 @@ from harness import BY_NAME, OURS, ROOT, flag_names, metrics
 
 from benchmark import cli, wrappers
 from benchmark.checking import check, check_device, check_env
+from benchmark.data import dataset
 from benchmark.policies import export, loading, play
 from benchmark.reporting import report
 from benchmark.studies import speed
@@ -26,6 +27,7 @@ SOURCE = "\n".join(path.read_text(encoding="utf-8") for path in SOURCE_FILES if 
 TOOLS = {"play": play.Flags, "report": report.Options, "speed": speed.Flags, "sweep": sweep.Options}
 TOOLS |= {"copy": copy_script.Flags, "check": check.Flags, "check-env": check_env.Flags}
 TOOLS |= {"tune": tune.Flags, "export": export.Flags, "mark": mark.Flags, "check-device": check_device.Flags}
+TOOLS |= {"dataset": dataset.Flags}
 TOOL_FLAGS = {name: {field.name for field in dataclasses.fields(flags)} for name, flags in TOOLS.items()}
 EXAMPLES = {
     "my_module.py",

@@ -170,7 +170,7 @@ TABLE = {
         exempt={"test_any_observation_is_flattened": "it takes only goal envs"},
     ),
     "iql": Row(
-        "box",
+        "box discrete",
         dict(env_id="envs.hard:ShakyHoming", total_timesteps=1000, gamma=0.5, hidden_size=32, batch_size=64, tau=0.05)
         | dict(learning_rate=3e-3, norm_reward=False, beta=20),
         -2,

@@ -15,6 +15,7 @@ ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "dqfd": ADDED_TO_ATARI,
     "sac_ae": {"autoencoder_updates": 0, "round_pixels": True, "partial_obs": True},
     "sac_her": {"extra_reward": "drop"},
+    "iql": {"held_out": 0.1},
     "ppo_vision": {"partial_obs": True},
     "ppo_icm": {"partial_obs": True},
 }

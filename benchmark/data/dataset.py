@@ -82,7 +82,9 @@ def make_dataset(flags: Flags) -> None:
             fit_to_space(log, role, space)
     summary = "\n".join(summarise(episodes, sees, does))
     say(summary)
-    folder = write_dataset(flags.id, episodes, (sees, does), env_spec, summary)
+    folder = write_dataset(
+        flags.id, episodes, (sees, does), env_spec, description=summary, inferred_spaces=not env_spec
+    )
     say(f"Wrote {episodes.steps.sum():,} steps to {folder}. To learn from them: plainrl iql --dataset {flags.id}")
 
 

@@ -126,7 +126,7 @@ def convert(log: Log, role: str, name: str, values: np.ndarray) -> np.ndarray:
     if role in ("terminals", "timeouts"):
         require((numbers == 0) | (numbers == 1), "1, 0, true or false")
         return numbers.astype(bool)
-    if role in SEVERAL and numbers.dtype != np.uint8:  # an image stays small
+    if role in SEVERAL and (numbers.dtype != np.uint8 or numbers.ndim < 3):  # an image stays small
         with np.errstate(over="ignore"):
             numbers = numbers.astype(np.float32, copy=False)
     require(np.isfinite(numbers), f"a finite number, such as -1200{log.source.decimal}5")

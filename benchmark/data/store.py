@@ -20,7 +20,7 @@ def free_folder(name: str) -> Path:
     from minari.storage import get_dataset_path
 
     if not re.fullmatch(r"([-\w]{2,}/)*[-\w]+-v\d+", name):
-        raise LogError(f"A data set's id must look like log-v0 or mine/log-v0, not {name}.")
+        raise LogError(f"A data set's id must look like expert-v0 or mine/log-v0, not {name}.")
     folder = get_dataset_path(name).absolute()  # Minari fails to write below a relative path
     if folder.exists():
         raise LogError(f"The data set {name} exists already, in {folder}. Choose another id, or delete that folder.")
@@ -32,7 +32,7 @@ def write_dataset(
     episodes: Iterable[dict[str, Any]],
     spaces: tuple[gym.Space, gym.Space],
     env_spec: EnvSpec | None = None,
-    description: str = "",
+    **metadata: Any,
 ) -> Path:
     """The spaces are those of the observations and of the actions. Episodes are taken one at a time."""
     folder = free_folder(name)
@@ -48,7 +48,7 @@ def write_dataset(
         draft = Path(hidden, "draft")
         draft.mkdir()
         storage = MinariStorage.new(draft / "data", *spaces, env_spec, jpeg_encoding=False)
-        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, "description": description})
+        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, **metadata})
         storage.update_episodes(EpisodeBuffer(**episode) for episode in episodes)
         draft.rename(folder)
     return folder

@@ -19,7 +19,7 @@ from .exporting import formats
 from .exporting.graph import Graph
 from .exporting.verify import blank_state, record, verify
 from .loading import Policy
-from .outputs import PlayError, prepare_rendering
+from .outputs import NO_ENV, PlayError, prepare_rendering
 
 GYMNASIUMS_OWN = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit")  # wrappers that leave observations alone
 PREPARATION_FLAGS = ("screen_size", "frame_stack", "action_repeat", "frame_skip")
@@ -80,7 +80,8 @@ def export(policy: Policy, path: Path) -> list[str]:
             raise PlayError(f"Cannot export this agent as {path.suffix}: {cause}", 1) from error
         largest = verify(run, graph, trace)
         draft.replace(path)
-    lines = [f"Wrote {path}. In {len(trace.actions)} real steps it differs from the agent by at most {largest:.1g}."]
+    steps = f"{len(trace.actions)} {'made-up' if policy.args.env_id == NO_ENV else 'real'} steps"
+    lines = [f"Wrote {path}. In {steps} it differs from the agent by at most {largest:.1g}."]
     lines += [f"input {name}: {form}" for name, form in description["inputs"].items()]
     lines.append(f"outputs: {', '.join(description['outputs'])}")
     lines += [f"Not in the file: {step}" for step in description["preparation"]]

@@ -2,15 +2,21 @@
 
 import contextlib
 import ctypes.util
+import dataclasses
 import importlib.util
 import os
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from ..data.columns import LogError
+from ..data.store import free_folder, write_dataset
+
+NO_ENV = "none"  # the --env-id of a run of iql.py that has only its data
 
 
 class PlayError(Exception):
@@ -127,24 +133,26 @@ class Video(gym.Wrapper):
             self.writer = None
 
 
+def registered_spec(args: Any) -> EnvSpec | None:
+    """A run's env as a data set can name it, if an id and keywords are all that it takes to make it."""
+    spec = gym.registry.get(args.env_id)
+    if spec is None or callable(spec.entry_point) or getattr(args, "env_wrappers", None):
+        return None
+    keywords = spec.kwargs | args.env_kwargs
+    limit = keywords.pop("max_episode_steps", spec.max_episode_steps)
+    return dataclasses.replace(spec, kwargs=keywords, max_episode_steps=limit)
+
+
 class Demonstrations(gym.Wrapper):
     """Keeps the episodes, with the observations that the policy saw, and saves them as a Minari dataset."""
 
-    def __init__(self, env: gym.Env, name: str) -> None:
+    def __init__(self, env: gym.Env, name: str, env_spec: EnvSpec | None = None) -> None:
         super().__init__(env)
-        if not all(map(importlib.util.find_spec, ["minari", "h5py"])):
-            raise PlayError('--dataset needs a package: pip install "minari[hdf5]"')
-        from minari.dataset.minari_dataset import parse_dataset_id
-        from minari.storage import get_dataset_path
-
-        if root := os.environ.get("MINARI_DATASETS_PATH"):  # Minari fails to write below a relative path
-            os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(root)
         try:
-            parse_dataset_id(name)
-        except (ValueError, TypeError) as error:
-            raise PlayError(f"--dataset must look like expert-v0 or cartpole/expert-v0, not {name}.") from error
-        if get_dataset_path(name).exists():
-            raise PlayError(f"The dataset {name} exists already, in {get_dataset_path(name)}. Choose another id.")
+            free_folder(name)
+        except LogError as error:
+            raise PlayError(str(error)) from error
+        self.env_spec = env_spec
         self.name = name
         self.episodes: list[dict[str, list]] = []
 
@@ -165,17 +173,9 @@ class Demonstrations(gym.Wrapper):
 
     def save(self) -> int:
         """Returns the number of steps."""
-        import minari
-        from minari.data_collector import EpisodeBuffer
-
-        buffers = []
-        for episode in self.episodes:
-            columns: dict[str, Any] = {name: np.array(column) for name, column in episode.items()}
-            truncations: Any = np.zeros(len(episode["rewards"]), bool)
-            truncations[-1] = not episode["terminations"][-1]
-            buffers.append(EpisodeBuffer(**columns, truncations=truncations))
-        spaces: dict[str, Any] = {"observation_space": self.observation_space, "action_space": self.action_space}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # about an author and a link, which only uploads need
-            dataset = minari.create_dataset_from_buffers(self.name, buffers, **spaces, jpeg_encoding=False)
-        return int(dataset.total_steps)
+        episodes = [{name: np.array(column) for name, column in episode.items()} for episode in self.episodes]
+        for episode in episodes:
+            episode["truncations"] = np.zeros(len(episode["rewards"]), bool)
+            episode["truncations"][-1] = not episode["terminations"][-1]
+        write_dataset(self.name, episodes, (self.observation_space, self.action_space), self.env_spec)
+        return sum(len(episode["rewards"]) for episode in episodes)

@@ -24,7 +24,7 @@ from ..core.configs import parse_object
 from ..core.trust import Untrusted
 from ..core.words import user_path
 from .episodes import ENDLESS, Outcome, info_means, play_episodes
-from .outputs import Demonstrations, PlayError, Video, follow_robot, prepare_rendering, window
+from .outputs import NO_ENV, Demonstrations, PlayError, Video, follow_robot, prepare_rendering, registered_spec, window
 from .policy import Saved, Setup, build_agent, open_run, read_saved
 from .random_policy import Careless, random_policy, untrained
 
@@ -164,7 +164,7 @@ def play_policy(setup: Setup, flags: Flags) -> list[Outcome]:
         if flags.epsilon:
             agent = Careless(agent, random_policy(script, env.action_space, flags.seed), flags.epsilon)
         if flags.dataset:
-            demonstrations = Demonstrations(env, flags.dataset)
+            demonstrations = Demonstrations(env, flags.dataset, registered_spec(setup.args))
             env = demonstrations
         if flags.video:
             env = stack.enter_context(Video(env, flags.video))
@@ -188,6 +188,8 @@ def play_policy(setup: Setup, flags: Flags) -> list[Outcome]:
 
 
 def open_env(script: ModuleType, args: Any, pictures: bool) -> Any:
+    if args.env_id == NO_ENV:
+        raise PlayError("This run has no env to play in. To use its policy, take plainrl export or plainrl.load.")
     if not pictures:
         return script.make_env(args)
     try:

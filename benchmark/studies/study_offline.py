@@ -22,10 +22,12 @@ FIRST_SCORED_SEED = 1_000_000  # no logged episode starts as a scored one does
 class Controller:
     """It swings with a quarter of the torque that it has, and catches the pendulum near the top.
 
-    Its torque is noisy, and it misjudges the energy that it needs, by another amount in each episode.
+    Its torque is noisy, and it misjudges the energy that it needs, by another amount in each episode. If it is
+    discrete, it rounds the torque to one of five whole numbers.
     """
 
-    def __init__(self, noise: float = 1.0, misjudgement: float = 0.5) -> None:
+    def __init__(self, noise: float = 1.0, misjudgement: float = 0.5, discrete: bool = False) -> None:
+        self.discrete = discrete
         self.noise = noise
         self.misjudgement = misjudgement
         self.rng = np.random.default_rng(0)
@@ -39,7 +41,8 @@ class Controller:
         energy = speed**2 / 30 + cos
         swing = 0.5 * np.sign(speed * (self.goal - energy))
         torque = -10 * sin - 2 * speed if cos > 0.95 else swing
-        return np.clip(torque + self.rng.normal(0, self.noise, 1), -2, 2).astype(np.float32)
+        torque = np.clip(torque + self.rng.normal(0, self.noise, 1), -2, 2).astype(np.float32)
+        return torque.round() if self.discrete else torque
 
 
 def exported(path: Path) -> Player:
@@ -53,7 +56,7 @@ def exported(path: Path) -> Player:
     settings.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, settings)
     name = session.get_inputs()[0].name
-    return lambda obs: session.run(None, {name: obs[None]})[0][0]
+    return lambda obs: session.run(None, {name: obs[None]})[0].ravel()
 
 
 def play(player: Player, seeds: range) -> Iterator[dict[str, Any]]:
@@ -69,9 +72,9 @@ def play(player: Player, seeds: range) -> Iterator[dict[str, Any]]:
                 yield row | {"reward": reward}
 
 
-def log(file: Path, /, episodes: int = 100, misjudgement: float = 0.5) -> None:
+def log(file: Path, /, episodes: int = 100, misjudgement: float = 0.5, discrete: bool = False) -> None:
     """Write the controller's episodes, as a .csv or an .npz file. As in most logs, each lacks its last state."""
-    table = pd.DataFrame(play(Controller(misjudgement=misjudgement), range(episodes)))
+    table = pd.DataFrame(play(Controller(1, misjudgement, discrete), range(episodes)))
     if file.suffix == ".csv":
         table.to_csv(file, index=False)
         return
@@ -85,9 +88,10 @@ def log(file: Path, /, episodes: int = 100, misjudgement: float = 0.5) -> None:
     )
 
 
-def score(files: list[Path], /, episodes: int = 100) -> None:
+def score(files: list[Path], /, episodes: int = 100, misjudgement: float = 0.5, discrete: bool = False) -> None:
     """Print the mean return and its standard error, for the controller and for each file."""
-    players: dict[str, Player] = {"the controller": Controller(), "without its faults": Controller(0, 0)}
+    players: dict[str, Player] = {"the controller": Controller(1, misjudgement, discrete)}
+    players["without its noise and misjudgement"] = Controller(0, 0, discrete)
     players |= {str(path): exported(path) for path in files}
     for name, player in players.items():
         table = pd.DataFrame(play(player, range(FIRST_SCORED_SEED, FIRST_SCORED_SEED + episodes)))

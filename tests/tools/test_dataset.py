@@ -71,7 +71,7 @@ def test_an_episode_is_cut_where_rows_are_missing(tmp_path, capsys):
     log = pd.DataFrame({"obs": steps, "action": 0.5, "reward": 1})
     assert endings(made(save(tmp_path, log.assign(step=10 * steps)))) == [(2, "cut"), (3, "cut")]
     assert "1 are cut where rows are missing, the first after row 4" in capsys.readouterr().out
-    assert endings(made(save(tmp_path, log.assign(next_obs=steps + 1)))) == [(3, "cut"), (4, "cut")]
+    assert endings(made(save(tmp_path, log.assign(next_obs_0=steps + 1)))) == [(3, "cut"), (4, "cut")]
 
 
 def test_done_is_never_guessed_to_be_a_termination(tmp_path, capsys):

@@ -18,7 +18,7 @@ FORMS = {
     "padded": CLEAN.replace(",", " , "),
     "a separator at the end": HEADER + "\n" + BODY.replace("\n", ",\n"),
     "joined": CLEAN.replace("\n2,0", f"\n{HEADER}\n2,0"),
-    "words for a header": HEADER.replace("_", " ").title() + "\n" + BODY,
+    "words for a header": HEADER.replace("episode", "episode_id").replace("_", " ").title() + "\n" + BODY,
     "columns reversed": table().iloc[:, ::-1].to_csv(index=False),
     "rows reversed": table()[::-1].to_csv(index=False),
     "an index and a note": table().assign(note="a, b\nc").to_csv(),

@@ -67,6 +67,8 @@ def find_to_env(agent: Any) -> Callable:
 
 def choose(agent: Any, obs: Tensor) -> Tensor:
     """The action without exploration, in the agent's own units. A kind of agent is known by what it has."""
+    if hasattr(agent, "greedy"):
+        return agent.greedy(obs)
     if hasattr(agent, "q"):
         output = agent.q(obs)
         return (agent.mean(output) if hasattr(agent, "mean") else output).argmax(-1)

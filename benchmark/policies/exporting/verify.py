@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from ..loading import Policy
-from ..outputs import PlayError
+from ..outputs import NO_ENV, PlayError
 from .formats import Runner
 from .graph import Graph
 
@@ -21,12 +22,35 @@ class Trace(NamedTuple):
     firsts: list[bool]  # whether the step begins an episode
 
 
+class MadeUp(gym.Env):
+    """For a run with no env: random observations, with the mean and the standard deviation of its data."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.observation_space = policy.observation_space
+        self.observation_space.seed(0)
+        self.normalizer = policy.agent.normalizer
+        self.rng = np.random.default_rng(0)
+
+    def observe(self) -> Any:
+        space = self.observation_space
+        if not isinstance(space, gym.spaces.Box):
+            return space.sample()
+        obs = self.rng.normal(self.normalizer.mean, self.normalizer.std).reshape(space.shape)
+        return obs.clip(space.low, space.high).astype(space.dtype)
+
+    def reset(self, **_: Any) -> Any:
+        return self.observe(), {}
+
+    def step(self, action: Any) -> Any:
+        return self.observe(), 0.0, False, False, {}
+
+
 def record(policy: Policy, graph: Graph) -> Trace:
     policy.agent.eval_epsilon = 0  # the file is greedy
     observations: list[list[np.ndarray]] = []
     actions: list[Any] = []
     firsts: list[bool] = []
-    with policy.make_env() as env:
+    with MadeUp(policy) if policy.args.env_id == NO_ENV else policy.make_env() as env:
         while len(actions) < STEPS:
             obs, _ = env.reset(seed=len(actions))
             policy.reset()
