@@ -338,7 +338,7 @@ class DemoReplay:
 
 def read_demonstrations(env: Any, args: Args) -> "FrameReplay":
     demos = FrameReplay(env, open_dataset(args.dataset).total_steps, 1)
-    for obs, action, reward, terminated in read_episodes(env, args.dataset):
+    for obs, action, reward, terminated in read_episodes(env, args):
         reward = signed_log(reward) if args.log_reward else reward
         first = np.arange(len(reward)) == 0
         for step in zip(first, obs[:-1], action - env.action_space.start, reward, obs[1:], terminated, strict=True):
@@ -432,9 +432,9 @@ def with_env(args: Args, options: "Options | None", otherwise: str) -> Args:
     return replace(args, env_id=spec.id, env_kwargs=changes | args.env_kwargs)
 
 
-def read_episodes(env: Any, name: str) -> Iterator[Episode]:
+def read_episodes(env: Any, args: Args) -> Iterator[Episode]:
     """Observations come out as the env's do, though the data may hold them as they were before it flattens them."""
-    dataset = open_dataset(name)
+    dataset = open_dataset(args.dataset)
     is_log = dataset.storage.metadata.get("inferred_spaces")  # then the bounds are a guess, and only shapes must match
     sees = dataset.observation_space
     layers = [env]
@@ -442,8 +442,8 @@ def read_episodes(env: Any, name: str) -> Iterator[Episode]:
         layers.append(layers[-1].env)
     for theirs, ours in (sees, layers[-1].observation_space), (dataset.action_space, env.action_space):
         fits = theirs == ours or (is_log and theirs.shape == ours.shape)
-        require(fits, f"--dataset {name} has {theirs} where the env has {ours}. `plainrl dataset` takes --env-id.")
-    with failing(f"--dataset {name} is damaged", OSError, LookupError, ValueError):
+        require(fits, f"--dataset {args.dataset} has {theirs} where --env-id {name_of(args.env_id)} has {ours}.")
+    with failing(f"--dataset {args.dataset} is damaged", OSError, LookupError, ValueError):
         for saved in dataset.iterate_episodes():
             obs = saved.observations
             if len(layers) > 1:
@@ -451,7 +451,7 @@ def read_episodes(env: Any, name: str) -> Iterator[Episode]:
             for wrapper in reversed(layers[:-1]):
                 obs = [wrapper.observation(row) for row in obs]
             episode = Episode(np.asarray(obs), saved.actions, saved.rewards.ravel(), saved.terminations.ravel())
-            yield checked_episode(episode, env, f"Episode {saved.id} of --dataset {name}")
+            yield checked_episode(episode, env, f"Episode {saved.id} of --dataset {args.dataset}")
 
 
 def checked_episode(episode: Episode, env: Any, place: str) -> Episode:

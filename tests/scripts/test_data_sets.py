@@ -97,8 +97,8 @@ def test_actions_just_past_a_bound_are_clipped_and_those_in_another_unit_refused
 def test_only_inferred_bounds_may_differ_from_the_envs(script, tmp_path, write):
     spaces = Box(-np.inf, np.inf, (3,)), Box(-0.5, 0.5, (2,))
     assert len(read(script, write(*spaces, is_log=True), action="box")) == 2
-    assert "where the env has" in refused(script, tmp_path, dataset=write(*spaces))
-    assert "where the env has" in refused(script, tmp_path, dataset=write(Box(0, 1, (4,)), spaces[1], is_log=True))
+    assert "where --env-id" in refused(script, tmp_path, dataset=write(*spaces))
+    assert "where --env-id" in refused(script, tmp_path, dataset=write(Box(0, 1, (4,)), spaces[1], is_log=True))
 
 
 @reads_data
@@ -119,7 +119,7 @@ def test_an_env_that_the_data_names_is_never_imported_or_stripped_of_its_wrapper
 @pytest.mark.only("dataset", "Envs")
 def test_an_online_script_falls_back_on_the_env_that_its_help_names(script, write, monkeypatch):
     chosen = spy(monkeypatch, script.module, "Run")
-    with pytest.raises(script.module.RunError, match="where the env has"):
+    with pytest.raises(script.module.RunError, match="where --env-id"):
         script.train_from_python(dataset=write())
     assert f"or else {chosen[0][0][0].env_id}\n" in script.source
 
