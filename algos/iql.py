@@ -550,8 +550,7 @@ def gym_make(args: Args, **kwargs: Any) -> gym.Env:  # the user's env, in its --
 
 
 def find_env(env_id: Any) -> str | EnvSpec:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    sys.path[:0] = {os.getcwd()} - set(sys.path)  # the module may lie in the current folder
     if match := re.fullmatch(r"([\w.]+:)([\w.]+)", str(env_id)):
         with failing(f"Cannot import {env_id}", ImportError, AttributeError):
             pkgutil.resolve_name(match[1])  # the module may register the name as an id
@@ -563,14 +562,12 @@ def find_env(env_id: Any) -> str | EnvSpec:
 def apply_wrappers(env: Any, words: Sequence[Any]) -> Any:
     """A word is a wrapper or its module:name. Keywords follow it as a JSON object, in the same word or the next."""
     texts = [json.dumps(to_json(word)) if isinstance(word, dict) else name_of(word) for word in words]
-    for word, text, following in zip(words, texts, [*texts[1:], ""], strict=False):
+    for word, previous, text, following in zip(words, ["}", *texts], texts, [*texts[1:], ""], strict=False):
         name, brace, rest = (text + following if following.startswith("{") else text).partition("{")
-        if name or word is words[0]:
+        if name or previous.endswith("}"):  # or else this word is the keywords of the one before
             with failing(f"Cannot apply {text}", ImportError, AttributeError, TypeError, ValueError, AssertionError):
                 wrapper = word if callable(word) else pkgutil.resolve_name(name.strip(" :="))
                 env = wrapper(env, **from_json(parse_json(brace + rest or "{}")))
-    learns = any(hasattr(layer, "obs_rms") and layer.update_running_mean for layer in wrappers_of(env))
-    require(not learns, "NormalizeObservation would start afresh in evaluation and in play. Use --norm-obs.")
     return env
 
 
@@ -639,12 +636,11 @@ def failing(problem: str, *kinds: type[Exception], status: int = 2) -> Iterator[
         raise RunError(f"{problem}: {' '.join(str(error).split())[:400] or repr(error)}", status) from error
 
 
-def say(message: str, stream: Any = None) -> bool:
-    """Returns whether the reader of a pipe has left. Neither that nor a closed terminal may end a run unsaved."""
+def say(message: str, stream: Any = None) -> bool:  # returns whether the reader of a pipe has left
     try:
         with tqdm.external_write_mode():
             print(message, file=stream, flush=True)
-    except OSError as error:
+    except OSError as error:  # neither that nor a closed terminal may end a run unsaved
         os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
         return isinstance(error, BrokenPipeError)
     return False
@@ -698,8 +694,7 @@ def portable(state: Any, place: str = "") -> Any:  # so that a file loads anywhe
 
 
 def save(path: Path, content: dict[str, Any] | str) -> None:
-    """Writes beside the old file and then swaps them, so that whatever happens one of the two is whole."""
-    draft = path.with_name(f".{path.name}.tmp")
+    draft = path.with_name(f".{path.name}.tmp")  # beside the old file, so that whatever happens one of the two is whole
     with failing(f"Cannot write {path}", OSError, RuntimeError, status=1), contextlib.ExitStack() as undo:
         undo.callback(draft.unlink, missing_ok=True)
         with draft.open("wb") as file:
@@ -731,7 +726,7 @@ class Run(contextlib.ExitStack):
         name = re.sub(r"[^\w.-]", "_", f"{name_of(args.env_id)[-80:]}__{options.exp_name[:40]}__{args.seed}__{self.id}")
         self.folder = Path(options.run_dir or f"runs/{name}").expanduser()
         self.config = read_config(self.folder)
-        vars(args).update(self.config.get("added", {}))
+        vars(args).update({k: v for k, v in self.config.get("added", {}).items() if vars(args)[k] == vars(Args)[k]})
         for name, new in json_flags(args).items():
             old = getattr(self.config["flags"][0], name) if self.config and name != "total_timesteps" else new
             require(old in (new, str(new)), f"--{name.replace('_', '-')} is {old} in {self.folder}, and cannot change.")
@@ -742,8 +737,8 @@ class Run(contextlib.ExitStack):
         self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
         with seed_all(stream_seed(args.seed, "global"), self.device) as undo, contextlib.ExitStack() as closing:
             self.eval_env = closing.enter_context(make_env(args))
-            is_scaled = not self.config and any(hasattr(layer, "return_rms") for layer in wrappers_of(self.eval_env))
-            require(not is_scaled, "NormalizeReward would distort evaluation. Use --norm-reward or --train-wrappers.")
+            learns = [getattr(x, "update_running_mean", hasattr(x, "obs_rms")) for x in wrappers_of(self.eval_env)]
+            require(self.config or not any(learns), "A normaliser spoils evaluation. Use --norm-obs or --norm-reward.")
             self.push(undo.pop_all())  # from here on, it is the run's end that gives the generators back
             if options.eval_episodes:  # or else only the env's spaces are needed, and a robot allows one connection
                 self.push(closing.pop_all())
@@ -862,9 +857,10 @@ class Run(contextlib.ExitStack):
         self.rows.append((self.step, f"{time.monotonic() - self.started:.3f}", tag, float(value)))
 
     def log_episodes(self, group: str, infos: Sequence[dict[str, Any]], *keys: str) -> None:
-        parts_of_return = sorted({key for info in infos for key in info if str(key).startswith("return/")})
+        parts_of_return = [key for info in infos for key in info if str(key).startswith("return/")]
         for key in dict.fromkeys([*keys, *self.options.log_info, *parts_of_return]):
-            if values := [np.asarray(info[key]).item() for info in infos if info.get(key) is not None]:
+            arrays = [np.asarray(info.get(key)) for info in infos]
+            if values := [array.item() for array in arrays if array.size == 1 and array.dtype.kind in "biuf"]:
                 self.log(f"{group}/{key}", sum(values) / len(infos if "success" in key else values))  # unsaid: failed
 
     @failing("The last checkpoint stays. Cannot write the logs", OSError, status=1)
@@ -935,8 +931,9 @@ class Run(contextlib.ExitStack):
 
     def end_iteration(self, losses: dict[str, Any]) -> None:
         for name in losses if self.device == "cpu" or self.crossed(1000) or self.finished else []:  # a GPU would wait
+            losses[name] = float(losses[name])  # in place, since a loop may pass the same losses for many steps
             if not math.isfinite(losses[name]):
-                self.require_finite(f"losses/{name}", math.nan)
+                self.require_finite(f"losses/{name}", losses[name])
         if self.options.eval_episodes and (self.crossed(self.options.eval_every) or self.finished):
             self.evaluate()
         if self.crossed(1000) or self.finished:

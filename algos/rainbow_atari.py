@@ -530,8 +530,7 @@ def gym_make(args: Args, **kwargs: Any) -> gym.Env:  # the user's env, in its --
 
 
 def find_env(env_id: Any) -> str | EnvSpec:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    sys.path[:0] = {os.getcwd()} - set(sys.path)  # the module may lie in the current folder
     if match := re.fullmatch(r"([\w.]+:)([\w.]+)", str(env_id)):
         with failing(f"Cannot import {env_id}", ImportError, AttributeError):
             pkgutil.resolve_name(match[1])  # the module may register the name as an id
@@ -543,14 +542,12 @@ def find_env(env_id: Any) -> str | EnvSpec:
 def apply_wrappers(env: Any, words: Sequence[Any]) -> Any:
     """A word is a wrapper or its module:name. Keywords follow it as a JSON object, in the same word or the next."""
     texts = [json.dumps(to_json(word)) if isinstance(word, dict) else name_of(word) for word in words]
-    for word, text, following in zip(words, texts, [*texts[1:], ""], strict=False):
+    for word, previous, text, following in zip(words, ["}", *texts], texts, [*texts[1:], ""], strict=False):
         name, brace, rest = (text + following if following.startswith("{") else text).partition("{")
-        if name or word is words[0]:
+        if name or previous.endswith("}"):  # or else this word is the keywords of the one before
             with failing(f"Cannot apply {text}", ImportError, AttributeError, TypeError, ValueError, AssertionError):
                 wrapper = word if callable(word) else pkgutil.resolve_name(name.strip(" :="))
                 env = wrapper(env, **from_json(parse_json(brace + rest or "{}")))
-    learns = any(hasattr(layer, "obs_rms") and layer.update_running_mean for layer in wrappers_of(env))
-    require(not learns, "NormalizeObservation would start afresh in evaluation and in play. Use --norm-obs.")
     return env
 
 
@@ -579,9 +576,10 @@ class Recorder(gym.Wrapper):
 
     def add_train_wrappers(self, env: gym.Env) -> gym.Env:
         counted = gym.wrappers.RecordEpisodeStatistics(env, stats_key="unshaped")  # the env's own rewards are logged
+        vars(counted)["own_return"] = lambda: counted.episode_returns  # a user's wrapper may have that name too
         shaped = apply_wrappers(counted, self.args.train_wrappers)
-        same = shaped.observation_space == env.observation_space and shaped.action_space == env.action_space
-        require(same, "--train-wrappers must keep the env's spaces, which evaluation shares. Use --env-wrappers.")
+        seen = [(x.observation_space, x.action_space, x.has_wrapper_attr("obs_rms")) for x in (env, shaped)]
+        require(seen[0] == seen[1], "Evaluation must see and act as training does. Use --env-wrappers or --norm-obs.")
         return shaped
 
     def restart(self) -> np.ndarray:
@@ -596,9 +594,8 @@ class Recorder(gym.Wrapper):
         self.obs, self.info = self.reset(seed=seed)
         return self.obs
 
-    def advance(self, actions: Any) -> tuple:
-        """Takes this env's action, out of those for all. An episode that ends is restarted at once."""
-        action = actions[self.index % len(actions)]
+    def advance(self, actions: Any) -> tuple:  # an episode that ends is restarted at once
+        action = actions[self.index % len(actions)]  # a worker is sent those of all envs
         self.actions.append(action.tolist())
         self.obs, reward, terminated, truncated, self.info = self.step(action)
         reward = float(np.asarray(reward).item())
@@ -607,7 +604,8 @@ class Recorder(gym.Wrapper):
         if not (terminated or truncated):
             return self.obs, self.obs, reward, False, False, self.info
         last_obs = np.copy(self.obs)  # the env may reuse its array
-        own_return = self.get_wrapper_attr("episode_returns") if self.args.train_wrappers else self.total
+        self.info.pop("unshaped", None)  # or its dict
+        own_return = self.get_wrapper_attr("own_return")() if self.args.train_wrappers else self.total
         info = self.info | {"episodic_return": own_return, "episodic_length": self.length}
         return self.restart(), last_obs, reward, bool(terminated), bool(truncated), info
 
@@ -618,8 +616,9 @@ class Recorder(gym.Wrapper):
     def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
         record = records[self.index]
         self.episode = record["outcome"][0] - 1
-        for wrapper, saved, own in zip(self.wrappers, record.get("carried", []), self.carried, strict=False):
-            vars(wrapper).update({name: pickle.loads(blob) for name, blob in saved.items() - own.items()})
+        for wrapper, saved in zip(self.wrappers, record.get("carried", []), strict=False):
+            for name, blob in saved.items() - set(pickled_attributes(wrapper)):
+                setattr(wrapper, name, pickle.loads(blob))
         self.restart()
         for action in np.array(record["actions"], self.action_space.dtype):
             self.advance([action])
@@ -630,9 +629,10 @@ class Recorder(gym.Wrapper):
 
 
 def pickled_attributes(wrapper: gym.Wrapper) -> Iterator[tuple[str, bytes]]:
+    borrowed = [id(x) for x in vars(wrapper.unwrapped).values() if not isinstance(x, int | float | str | None)]
     for name, value in vars(wrapper).items():
         try:
-            if not isinstance(value, gym.Env | gym.Space | EnvSpec) and not inspect.isroutine(value):
+            if not (isinstance(value, gym.Env | gym.Space) or inspect.isroutine(value) or id(value) in borrowed):
                 yield name, pickle.dumps(value)
         except Exception as error:
             warn(f"resuming this run would reset {type(wrapper).__name__}.{name}, which cannot be saved: {error}")
@@ -899,12 +899,11 @@ def failing(problem: str, *kinds: type[Exception], status: int = 2) -> Iterator[
         raise RunError(f"{problem}: {' '.join(str(error).split())[:400] or repr(error)}", status) from error
 
 
-def say(message: str, stream: Any = None) -> bool:
-    """Returns whether the reader of a pipe has left. Neither that nor a closed terminal may end a run unsaved."""
+def say(message: str, stream: Any = None) -> bool:  # returns whether the reader of a pipe has left
     try:
         with tqdm.external_write_mode():
             print(message, file=stream, flush=True)
-    except OSError as error:
+    except OSError as error:  # neither that nor a closed terminal may end a run unsaved
         os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
         return isinstance(error, BrokenPipeError)
     return False
@@ -958,8 +957,7 @@ def portable(state: Any, place: str = "") -> Any:  # so that a file loads anywhe
 
 
 def save(path: Path, content: dict[str, Any] | str) -> None:
-    """Writes beside the old file and then swaps them, so that whatever happens one of the two is whole."""
-    draft = path.with_name(f".{path.name}.tmp")
+    draft = path.with_name(f".{path.name}.tmp")  # beside the old file, so that whatever happens one of the two is whole
     with failing(f"Cannot write {path}", OSError, RuntimeError, status=1), contextlib.ExitStack() as undo:
         undo.callback(draft.unlink, missing_ok=True)
         with draft.open("wb") as file:
@@ -991,7 +989,7 @@ class Run(contextlib.ExitStack):
         name = re.sub(r"[^\w.-]", "_", f"{name_of(args.env_id)[-80:]}__{options.exp_name[:40]}__{args.seed}__{self.id}")
         self.folder = Path(options.run_dir or f"runs/{name}").expanduser()
         self.config = read_config(self.folder)
-        vars(args).update(self.config.get("added", {}))
+        vars(args).update({k: v for k, v in self.config.get("added", {}).items() if vars(args)[k] == vars(Args)[k]})
         for name, new in json_flags(args).items():
             old = getattr(self.config["flags"][0], name) if self.config and name != "total_timesteps" else new
             require(old in (new, str(new)), f"--{name.replace('_', '-')} is {old} in {self.folder}, and cannot change.")
@@ -1002,8 +1000,8 @@ class Run(contextlib.ExitStack):
         self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
         with seed_all(stream_seed(args.seed, "global"), self.device) as undo, contextlib.ExitStack() as closing:
             self.eval_env = closing.enter_context(make_env(args))
-            is_scaled = not self.config and any(hasattr(layer, "return_rms") for layer in wrappers_of(self.eval_env))
-            require(not is_scaled, "NormalizeReward would distort evaluation. Use --norm-reward or --train-wrappers.")
+            learns = [getattr(x, "update_running_mean", hasattr(x, "obs_rms")) for x in wrappers_of(self.eval_env)]
+            require(self.config or not any(learns), "A normaliser spoils evaluation. Use --norm-obs or --norm-reward.")
             self.push(undo.pop_all())  # from here on, it is the run's end that gives the generators back
             if options.eval_episodes:  # or else only the env's spaces are needed, and a robot allows one connection
                 self.push(closing.pop_all())
@@ -1122,9 +1120,10 @@ class Run(contextlib.ExitStack):
         self.rows.append((self.step, f"{time.monotonic() - self.started:.3f}", tag, float(value)))
 
     def log_episodes(self, group: str, infos: Sequence[dict[str, Any]], *keys: str) -> None:
-        parts_of_return = sorted({key for info in infos for key in info if str(key).startswith("return/")})
+        parts_of_return = [key for info in infos for key in info if str(key).startswith("return/")]
         for key in dict.fromkeys([*keys, *self.options.log_info, *parts_of_return]):
-            if values := [np.asarray(info[key]).item() for info in infos if info.get(key) is not None]:
+            arrays = [np.asarray(info.get(key)) for info in infos]
+            if values := [array.item() for array in arrays if array.size == 1 and array.dtype.kind in "biuf"]:
                 self.log(f"{group}/{key}", sum(values) / len(infos if "success" in key else values))  # unsaid: failed
 
     @failing("The last checkpoint stays. Cannot write the logs", OSError, status=1)
@@ -1195,8 +1194,9 @@ class Run(contextlib.ExitStack):
 
     def end_iteration(self, losses: dict[str, Any]) -> None:
         for name in losses if self.device == "cpu" or self.crossed(1000) or self.finished else []:  # a GPU would wait
+            losses[name] = float(losses[name])  # in place, since a loop may pass the same losses for many steps
             if not math.isfinite(losses[name]):
-                self.require_finite(f"losses/{name}", math.nan)
+                self.require_finite(f"losses/{name}", losses[name])
         if self.options.eval_episodes and (self.crossed(self.options.eval_every) or self.finished):
             self.evaluate()
         if self.crossed(1000) or self.finished:

@@ -97,3 +97,7 @@ class Undeclared(Counters):
     def __init__(self, num_envs, own_metadata=False):
         super().__init__(num_envs, "SameStep")
         self.metadata = {"render_modes": []} if own_metadata else VectorEnv.metadata
+
+
+def normalized_inside(num_envs):
+    return SyncVectorEnv([lambda: gym.wrappers.NormalizeReward(gym.make("CartPole-v1"))] * num_envs)

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import quirks
-from harness import BY_NAME, assert_same_run, refused
+from harness import BY_NAME, RELEASED, Script, assert_same_run, checkpoint, metrics, refused
 
 pytestmark = pytest.mark.once
 
@@ -48,6 +48,26 @@ class Adaptive(gym.ObservationWrapper):
         return (obs + self.rng.normal(np.mean(self.recent), self.schedule.level)).astype(obs.dtype)
 
 
+class Height(gym.RewardWrapper):
+    """It holds the simulator's own data, which a copy could not stand in for."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.data = env.unwrapped.data
+
+    def reward(self, reward):
+        return self.data.qpos[1]
+
+
+class OneInfo(quirks.Steady):
+    def __init__(self):
+        super().__init__()
+        self.info = {"success": np.ones(2)}
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info
+
+
 class Locked(gym.Wrapper):
     def __init__(self, env):
         super().__init__(env)
@@ -79,12 +99,14 @@ def with_scaled_rewards():
         {"train_wrappers": [f"{__name__}:Adaptive"], "async_envs": True},
         {"train_wrappers": ["gymnasium.wrappers:NormalizeReward"]},
         {"env_id": f"{__name__}:with_curriculum"},
+        {"env_id": "Hopper-v4", "train_wrappers": [f"{__name__}:Height"]},
     ],
 )
-def test_a_resumed_run_is_the_same(script, tmp_path, capsys, flags):
+@pytest.mark.parametrize("step", [2, 42])
+def test_a_resumed_run_is_the_same(script, tmp_path, capsys, flags, step):
     flags = {"env_id": "quirks:Steady"} | flags
     script.train(tmp_path / "whole", **flags)
-    script.train(tmp_path / "cut", stop_at=42, **flags)
+    script.train(tmp_path / "cut", stop_at=step, **flags)
     script.resume(tmp_path / "cut")
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
     assert not capsys.readouterr().err
@@ -115,7 +137,8 @@ def test_what_cannot_be_saved_is_named_once_before_training(script, tmp_path, ca
     [
         ({"env_id": f"{__name__}:normalized_deep_inside"}, "--norm-obs"),
         ({"env_id": f"{__name__}:with_scaled_rewards"}, "--norm-reward"),
-        ({"env_id": "quirks:Steady", "env_wrappers": ["gymnasium.wrappers:NormalizeReward"]}, "--train-wrappers"),
+        ({"env_id": "quirks:Steady", "env_wrappers": ["gymnasium.wrappers:NormalizeReward"]}, "--norm-reward"),
+        ({"env_id": "Hopper-v4", "train_wrappers": ["gymnasium.wrappers:NormalizeObservation"]}, "--norm-obs"),
     ],
 )
 def test_running_statistics_that_evaluation_would_not_share_are_refused(script, tmp_path, flags, words):
@@ -124,3 +147,18 @@ def test_running_statistics_that_evaluation_would_not_share_are_refused(script, 
 
 def test_frozen_statistics_are_welcome(script, tmp_path):
     assert script.train(tmp_path, env_id=f"{__name__}:with_frozen_statistics").finished
+
+
+def test_a_released_run_with_a_normalizer_inside_still_resumes(script, tmp_path):
+    Script(RELEASED / script.name / "script.py").train(tmp_path, 20, env_id=f"{__name__}:normalized_deep_inside")
+    script.resume(tmp_path)
+    assert checkpoint(tmp_path)["step"] == 96
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_envs_own_return_is_logged_beneath_another_recorder_and_with_a_reused_info(script, tmp_path):
+    script.train(tmp_path / "reused", env_id=f"{__name__}:OneInfo", train_wrappers=["quirks:Bonus"])
+    wrappers = ["quirks:Bonus", "gymnasium.wrappers:RecordEpisodeStatistics"]
+    script.train(tmp_path / "beneath", env_id="quirks:Steady", train_wrappers=wrappers)
+    for name in ("reused", "beneath"):
+        assert {value for _, value in metrics(tmp_path / name, "charts/episodic_return")} == {4}

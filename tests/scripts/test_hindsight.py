@@ -48,6 +48,23 @@ class Cliff(Line):
         return obs, reward - 100 * fell, fell or reward == 0, truncated, info
 
 
+class GoalsAtTheEdge(Cliff):
+    """A step often arrives and falls at once."""
+
+    def reset(self, **keywords):
+        super().reset(**keywords)
+        self.goal = np.float32([self.np_random.choice([0.95, 0, 0.1])])
+        return self.observe(), {}
+
+
+class Bonus(Cliff):
+    """Arriving pays more than compute_reward says."""
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward + 5 * (reward == 0), *rest
+
+
 class EffortInInfo(Line):
     def compute_reward(self, achieved, desired, info):
         return super().compute_reward(achieved, desired, info) - info["effort"]
@@ -81,8 +98,9 @@ def relabelled_batch(script, folder, env, **flags):
     return batch, (batch.next_obs[:, 0] - batch.next_obs[:, 1]).abs() <= 0.1
 
 
-def test_a_fall_still_ends_the_episode_and_still_costs(script, tmp_path):
-    batch, arrived = relabelled_batch(script, tmp_path, Cliff)
+@pytest.mark.parametrize("env", [Cliff, GoalsAtTheEdge])
+def test_a_fall_still_ends_the_episode_and_still_costs(script, tmp_path, env):
+    batch, arrived = relabelled_batch(script, tmp_path, env, total_timesteps=900)
     fell = batch.next_obs[:, 0].abs() == 1
     assert (fell & arrived).any()
     assert torch.equal(batch.reward, arrived.float() - 1 - 100 * fell)
@@ -111,7 +129,11 @@ def test_the_kept_infos_survive_a_resume(script, tmp_path):
 
 @pytest.mark.parametrize(
     "flags",
-    [flags_for(EffortInStep), flags_for(Line, env_wrappers=["gymnasium.wrappers:ClipReward", '{"min_reward": -0.5}'])],
+    [
+        flags_for(EffortInStep),
+        flags_for(Line, env_wrappers=["gymnasium.wrappers:ClipReward", '{"min_reward": -0.5}']),
+        flags_for(Bonus, total_timesteps=900, learning_starts=999),
+    ],
 )
 def test_any_other_difference_between_step_and_compute_reward_is_refused(script, tmp_path, flags):
     assert "--extra-reward keep" in refusal(script, lambda: script.train(tmp_path, **flags))

@@ -110,3 +110,7 @@ def test_an_env_that_does_not_say_when_it_resets_is_refused(script, tmp_path, mo
     monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", "NextStep")  # as AtariVectorEnv leaves it
     flags = {"env_id": "vector_envs:Undeclared", "env_kwargs": {"own_metadata": own_metadata}}
     assert "autoreset_mode" in refused(script, tmp_path, **flags)
+
+
+def test_a_normalizer_inside_each_env_is_refused(script, tmp_path):
+    assert "--norm-reward" in refused(script, tmp_path, env_id="vector_envs:normalized_inside", env_kwargs={})

@@ -111,7 +111,7 @@ def relabel(script: Script) -> None:
         reward=lambda got, goal, infos: (got - 2 * goal)[:, 0] - infos,
         terminated=lambda got, goal, infos: (got == goal)[:, 0],
         keeps_extra_reward=lambda failed: failed,
-        failed=lambda next_obs, terminated, infos: (terminated > 0) & (next_obs[:, 0] != next_obs[:, 1]),
+        failed=lambda next_obs, reward, terminated, infos: (terminated > 0) & (next_obs[:, 0] != next_obs[:, 1]),
     )
     obs = [[1.0, 9, 5], [2, 1, 5], [1, 2, 5]]
     next_obs = [[4.0, 9, 6], [7, 1, 6], [2, 2, 6]]
