@@ -103,13 +103,14 @@ def test_flags_exist(page):
 def test_names_and_files_exist(page):
     source = source_of(page)
     for span in spans(page):
-        if re.fullmatch(r"(algos|benchmark|tests|docs|\.ci)/[\w./-]*", span):
+        if re.fullmatch(r"(algos|benchmark|tests|docs|\.ci)/[\w./-]*|[A-Z]+\.(md|cff)", span):
             assert (ROOT / span).exists(), span
         elif re.fullmatch(r"\w+\.(py|toml)", span):
             files = {path.name for path in SOURCE_FILES + list(ROOT.glob("benchmark/experiments/*"))}
             assert span in files | EXAMPLES | {"script.py"}
         elif tag := re.fullmatch(r"losses/(\w+)", span):
-            assert f'"{tag[1]}"' in source, span
+            prefix, _, rest = tag[1].partition("_")  # one tag may be put together, as in f"manager_{name}"
+            assert f'"{tag[1]}"' in source or (f'f"{prefix}_{{' in source and f'"{rest}"' in source), span
         elif tag := re.fullmatch(r"(charts|eval|images)/(\w+)", span):
             assert f'"{span}"' in source or all(f'"{part}"' in source for part in tag.groups()), span
         elif name := re.fullmatch(r"([A-Za-z_]\w*(?:\.\w+)?)(\(.*\))?", span):

@@ -55,7 +55,8 @@ def test_a_script_of_ours_passes_by_its_name(capsys, tmp_path, monkeypatch):
 
 
 def test_a_hang_or_a_crash_costs_only_its_own_check_and_leaves_no_process(tmp_path, capsys):
-    start_a_child = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(subprocess.Popen(['sleep', '99']).pid))"
+    child = "__import__('subprocess').Popen(['sleep', '99'])"
+    start_a_child = f"open({str(tmp_path / 'pid')!r}, 'w').write(str({child}.pid))"
     path = write_copy(
         tmp_path,
         "a2c",

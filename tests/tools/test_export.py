@@ -96,7 +96,7 @@ def test_a_file_that_acts_differently_is_not_kept(tmp_path, capsys):
     folder = trained(BY_NAME["td3"], tmp_path / "run")
     source = (folder / "script.py").read_text()
     (folder / "script.py").write_text(source.replace("self.explore(obs, 0.0)", "-self.explore(obs, 0.0)"))
-    status, output = exported(capsys, folder, "policy.pt2")
+    status, output = exported(capsys, folder, "policy.pt2", "--trust")
     assert status == 1
     assert "act differently" in output
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
@@ -113,7 +113,7 @@ def test_mistakes_are_named_and_no_file_is_replaced(tmp_path, capsys):
 
 
 def test_a_released_run_is_exported(tmp_path):
-    assert export.main([str(FIXTURES / "sac"), str(tmp_path / "policy.pt2")]) == 0
+    assert export.main([str(FIXTURES / "sac"), str(tmp_path / "policy.pt2"), "--trust"]) == 0
     assert torch.export.load(tmp_path / "policy.pt2").module()(torch.ones(7, 3))[0].shape == (7, 2)
 
 
