@@ -133,7 +133,7 @@ TABLE = {
         | dict(learning_rate=3e-3, target_network_frequency=50),
         24,
         probe="envs.games:Solo",
-        exempt={"test_an_unsuitable_action_space_is_named_with_a_script_that_fits": "no other takes many agents"},
+        exempt={"test_an_unsuitable_action_space_is_named_with_a_script_that_fits": "no other is multi-agent"},
     ),
     "actor_mimic": Row(
         "discrete",
