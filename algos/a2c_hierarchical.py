@@ -284,9 +284,9 @@ def a2c_loss(agent: Level, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
 
 def two_level_loss(agent: Agent, spans: Batch, steps: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    manager_loss, manager_figures = a2c_loss(agent.manager, spans, args)
+    manager_loss, manager = a2c_loss(agent.manager, spans, args)
     worker_loss, figures = a2c_loss(agent.worker, steps, args)
-    figures |= {f"manager_{name}": manager_figures[name] for name in ("entropy", "value_loss")}
+    figures |= {"manager_entropy": manager["entropy"], "manager_value_loss": manager["value_loss"]}
     return manager_loss + worker_loss, figures
 
 
@@ -901,7 +901,7 @@ class Run(contextlib.ExitStack):
 
     def start_from(self, path: Path) -> dict[str, Any]:
         path = path / "checkpoint.pt" if path.is_dir() else path
-        with failing(f"--init-from does not fit {path}", RunError, RuntimeError, LookupError, TypeError):
+        with failing("--init-from does not fit", RunError, RuntimeError, LookupError, TypeError):
             saved = load(path)
             self.agent.load_state_dict(saved["agent"])
         is_raw = any(getattr(module, "enabled", False) and module.count < 1 for module in self.agent.modules())

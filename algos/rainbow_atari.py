@@ -1059,7 +1059,7 @@ class Run(contextlib.ExitStack):
 
     def start_from(self, path: Path) -> dict[str, Any]:
         path = path / "checkpoint.pt" if path.is_dir() else path
-        with failing(f"--init-from does not fit {path}", RunError, RuntimeError, LookupError, TypeError):
+        with failing("--init-from does not fit", RunError, RuntimeError, LookupError, TypeError):
             saved = load(path)
             self.agent.load_state_dict(saved["agent"])
         is_raw = any(getattr(module, "enabled", False) and module.count < 1 for module in self.agent.modules())

@@ -127,7 +127,7 @@ def test_what_cannot_be_shared_out_is_refused_by_every_rank(script, tmp_path):
     cases = {
         "multiple of the 2 ranks": [argv_of(script, "run", num_envs=3)] * 2,
         "differ in --gamma": [argv_of(script, "run"), argv_of(script, "run", gamma=0.5)],
-        "--init-from needs": [argv_of(script, "run", init_from="foreign")] * 2,
+        "--init-from does not fit": [argv_of(script, "run", init_from="foreign")] * 2,
     }
     for message, argvs in cases.items():
         commands = run_ranks(script.path, argvs, tmp_path)
