@@ -69,7 +69,7 @@ def find_episodes(log: Log, max_steps: int | None = None, all_terminate: bool = 
     if max_steps:
         at_limit = steps_so_far(ends) % max_steps == 0
         ends |= at_limit
-        if "timeouts" not in log.arrays:  # then `terminals` may mark both kinds of end
+        if not timeouts.any():  # then `terminals` may mark both kinds of end
             terminals &= ~at_limit
     if all_terminate:
         terminals |= ends & ~timeouts
@@ -81,6 +81,8 @@ def find_episodes(log: Log, max_steps: int | None = None, all_terminate: bool = 
     lasts = np.flatnonzero(ends | broken)
     lengths = np.diff(lasts, prepend=-1)
     episodes = Episodes(log, rows, lasts + 1 - lengths, lengths, terminals[lasts], broken[lasts], has_last[lasts])
+    if not (timeouts.any() or max_steps or all_terminate):
+        require_no_hidden_limit(episodes)
     require_something_to_learn(episodes, max_steps)
     return episodes
 
@@ -134,6 +136,17 @@ def jumps(log: Log, rows: np.ndarray, ends: np.ndarray) -> np.ndarray:
             " following row. Put the rows in the order of time, and both kinds of observation in the same order."
         )
     return jumped
+
+
+def require_no_hidden_limit(episodes: Episodes) -> None:
+    """Many loggers mark a time limit as a termination."""
+    longest = episodes.lengths.max()
+    count = episodes.terminated[episodes.lengths == longest].sum()
+    if longest > 1 and count > 2:
+        raise LogError(
+            f"{count:,} episodes terminate at step {longest}, and none is longer. If that is a time limit, give"
+            f" --max-episode-steps {longest}. If nothing could have followed, give any larger number."
+        )
 
 
 def require_something_to_learn(episodes: Episodes, max_steps: int | None) -> None:

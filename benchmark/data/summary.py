@@ -44,9 +44,6 @@ def endings(episodes: Episodes) -> list[str]:
         lines.append(f"  {broken:,} are cut where rows are missing, the first after {place}.")
     if shorter := (episodes.lengths - episodes.steps).sum():
         lines.append(f"  {shorter:,} lack the observation after the cut, so their last row serves only as that.")
-    longest = episodes.lengths.max()
-    if longest > 1 and terminated[episodes.lengths == longest].sum() > 2:
-        lines.append(f"  Several terminate at step {longest}. If that is a time limit, give --max-episode-steps.")
     return lines
 
 

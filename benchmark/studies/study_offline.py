@@ -91,7 +91,8 @@ def log(file: Path, /, episodes: int = 100, misjudgement: float = 0.5, discrete:
 def score(files: list[Path], /, episodes: int = 100, misjudgement: float = 0.5, discrete: bool = False) -> None:
     """Print the mean return and its standard error, for the controller and for each file."""
     players: dict[str, Player] = {"the controller": Controller(1, misjudgement, discrete)}
-    players["without its noise and misjudgement"] = Controller(0, 0, discrete)
+    if not discrete:  # without noise, its swing would round to 0
+        players["without its noise and misjudgement"] = Controller(0, 0)
     players |= {str(path): exported(path) for path in files}
     for name, player in players.items():
         table = pd.DataFrame(play(player, range(FIRST_SCORED_SEED, FIRST_SCORED_SEED + episodes)))

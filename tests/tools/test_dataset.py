@@ -51,7 +51,7 @@ def test_every_stored_transition_is_one_that_happened(episodes, has_next, random
     obs = 100 * episode + step
     columns = {"observations": obs, "actions": -obs, "rewards": obs + 0.5, "terminals": terminals}
     columns |= {"episode": episode, "step": step} | ({"next_observations": obs + 1} if has_next else {})
-    found = list(find_episodes(Log(Source(None, []), {}, columns)))
+    found = list(find_episodes(Log(Source(None, []), {}, columns), max_steps=100))
     for number, (stored, (length, dies)) in enumerate(zip(found, episodes, strict=True)):
         expected = 100 * number + np.arange(length if dies or has_next else length - 1)
         assert stored["observations"][:-1].tolist() == expected.tolist() == (-stored["actions"]).tolist()
@@ -81,6 +81,13 @@ def test_done_is_never_guessed_to_be_a_termination(tmp_path, capsys):
     assert endings(made(path, "--timeouts", "done")) == [(3, "cut"), (1, "cut"), (2, "cut")]
     both = made(path, "--terminals", "done", "--max-episode-steps", "4")
     assert endings(both) == [(3, "cut"), (2, "terminated"), (2, "cut")]
+
+
+def test_terminations_that_look_like_a_time_limit_are_asked_about(tmp_path, capsys):
+    path = save(tmp_path, arrays() | {"terminals": np.arange(9) % 3 == 2, "timeouts": np.zeros(9)})
+    assert "3 episodes terminate at step 3" in complaint(capsys, path)
+    assert endings(made(path, "--max-episode-steps", "3")) == [(2, "cut")] * 3
+    assert endings(made(path, "--max-episode-steps", "4")) == [(3, "terminated")] * 3
 
 
 def test_a_log_without_ends_needs_a_length(tmp_path, capsys):
