@@ -395,9 +395,7 @@ def naming_lost_ranks() -> contextlib.AbstractContextManager:
 
 
 # >>> shared: minimizer
-class Minimizer:
-    """Takes gradient steps: `minimize(loss_fn, *inputs)` returns the figures that `loss_fn` gives beside its loss."""
-
+class Minimizer:  # `minimize(loss_fn, *inputs)` takes a gradient step, and returns the figures beside `loss_fn`'s loss
     def __init__(self, optimizer: Any, run: "Run", max_grad_norm: float = 0.0, compilable: bool = True) -> None:
         self.optimizer = optimizer
         self.state_dict = optimizer.state_dict
@@ -704,9 +702,7 @@ def pickled_attributes(wrapper: gym.Wrapper) -> Iterator[tuple[str, bytes]]:
             warn(f"resuming this run would reset {type(wrapper).__name__}.{name}, which cannot be saved: {error}")
 
 
-class Envs:
-    """Envs side by side. `obs` is what to act on next, and `first` marks where it begins an episode."""
-
+class Envs:  # side by side; `obs` is what to act on next, and `first` marks where it begins an episode
     def __init__(self, run: "Run", recorder: type[Recorder] = Recorder, indices: range | None = None) -> None:
         self.run = run
         indices = indices or range(run.args.num_envs)
@@ -1071,8 +1067,6 @@ VERSION = "0.2.0"  # of the PlainRL that this script came from
 CHECKPOINT_SECONDS = 120  # a slow env may take days to reach --checkpoint-every
 SCRIPT = globals().get("__file__")  # None where this was pasted into a notebook's cell
 STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
-warn = functools.cache(lambda message: say(f"Warning: {message}", sys.stderr))  # each only once
-first_parameter = functools.lru_cache(2)(lambda module: next(module.parameters()))  # it costs as much as a small layer
 
 
 @dataclass
@@ -1131,9 +1125,16 @@ def say(message: str, stream: Any = None) -> bool:  # returns whether the reader
     return False
 
 
+@functools.cache  # each only once in a run
+def warn(message: str) -> None:
+    say(f"Warning: {message}", sys.stderr)
+
+
 def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:  # a copy, on the module's device
     dtype = array.dtype if array.dtype.kind in "iu" else np.float32  # integers, such as pixels, keep their type
-    return torch.from_numpy(array.astype(dtype)).to(first_parameter(module).device)
+    if "first_parameter" not in vars(module):  # finding it each time would cost as much as a small layer
+        vars(module)["first_parameter"] = next(module.parameters())
+    return torch.from_numpy(array.astype(dtype)).to(vars(module)["first_parameter"].device)
 
 
 def all_to_torch(arrays: Sequence[np.ndarray], module: nn.Module) -> list[Tensor]:
@@ -1194,9 +1195,7 @@ def load(path: Path) -> dict[str, Any]:
         return torch.load(path, weights_only=True, mmap=True)  # mapped, so a large replay is not in memory twice
 
 
-class Run(contextlib.ExitStack):
-    """Counts steps. Between iterations it logs, evaluates, checkpoints, and stops on a signal."""
-
+class Run(contextlib.ExitStack):  # it counts steps, and between iterations logs, evaluates, checkpoints and stops
     def __init__(self, args: Args, options: Options) -> None:
         super().__init__()
         check_flags(args, options)
