@@ -522,7 +522,9 @@ def without_env(args: Args, options: "Options") -> tuple[Args, "Options"]:
 
 def make_env(args: Args, **kwargs: Any) -> gym.Env:
     """One env whose observations are flat vectors of floats. Keywords go to `gym.make`."""
-    return flatten_observations(Spaces(**args.env_kwargs) if args.env_id == NO_ENV else gym_make(args, **kwargs))
+    if args.env_id == NO_ENV:
+        return flatten_observations(Spaces(**args.env_kwargs))
+    return flatten_observations(gym_make(args, **kwargs))
 
 
 # >>> shared: flatten
