@@ -878,7 +878,7 @@ def portable(state: Any, place: str = "") -> Any:  # so that a file loads anywhe
     if type(state) in (list, tuple, set):
         return type(state)(portable(item, place) for item in state)
     if isinstance(state, np.ndarray | Tensor | np.generic):
-        return state.tolist() if np.isscalar(state) or state.dtype == np.uint32 else torch.as_tensor(state).cpu()
+        return state.tolist() if isinstance(state, np.generic) or state.dtype == "u4" else torch.as_tensor(state).cpu()
     require(isinstance(state, int | float | str | bytes | None), f"A checkpoint cannot hold {place}: {type(state)}")
     return state
 
