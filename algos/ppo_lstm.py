@@ -954,7 +954,7 @@ class Run(contextlib.ExitStack):  # it counts steps, and between iterations logs
         if not resuming:
             save(self.folder / "script.py", source)
             self.checkpoint()
-        elif (self.folder / "script.py").read_bytes() != source.encode():
+        elif any(path.read_bytes() != source.encode() for path in self.folder.glob("script.py")):
             warn(f"this script differs from {self.folder / 'script.py'}, which began the run.")
 
     def open_logs(self) -> None:

@@ -86,7 +86,7 @@ def test_a_diff_holds_the_algorithm_and_no_plumbing():
     assert "+def smooth(" in text and "ALGORITHM =" not in text
 
 
-def test_the_notebook_ends_with_a_film_of_a_policy_that_has_learned(tmp_path, monkeypatch):
+def test_the_notebook_ends_with_a_video_of_a_policy_that_has_learned(tmp_path, monkeypatch):
     pytest.importorskip("plainrl", reason="PlainRL is not installed")
     import nbclient
     import nbformat
@@ -94,7 +94,7 @@ def test_the_notebook_ends_with_a_film_of_a_policy_that_has_learned(tmp_path, mo
     monkeypatch.setenv("PATH", os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
     notebook = nbformat.read(ROOT / "docs" / "first-policy.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=tmp_path, timeout=300)
-    plot, film = ({kind for output in notebook.cells[i].outputs for kind in output.get("data", {})} for i in (5, 7))
-    assert "image/png" in plot and "image/gif" in film
+    plot, video = ({kind for output in notebook.cells[i].outputs for kind in output.get("data", {})} for i in (5, 7))
+    assert "image/png" in plot and "image/gif" in video
     assert int(re.search(r"stayed up for (\d+)", notebook.cells[7].outputs[0].text)[1]) >= 200
     assert len(iio.imread(tmp_path / "cartpole.gif")) > 20

@@ -102,6 +102,13 @@ def test_an_edited_script_gets_a_warning_and_the_original_stays(script, tmp_path
     assert (tmp_path / "script.py").read_text().endswith("# as it was\n")
 
 
+def test_a_run_resumes_without_its_copy_of_the_script(script, tmp_path):
+    script.train(tmp_path, stop_at=20)
+    (tmp_path / "script.py").unlink()
+    script.resume(tmp_path)
+    assert checkpoint(tmp_path)["step"] == 96
+
+
 def test_resuming_adds_no_flag_that_the_folders_script_lacks(script, tmp_path):
     script.train(tmp_path, stop_at=20)
     old = json.loads((tmp_path / "config.json").read_text())

@@ -80,7 +80,7 @@ def test_wrappers_go_around_the_parallel_env(script):
     assert [group.name for group in agent.groups] == ["parrot"]
 
 
-def test_tigers_and_deer_can_be_filmed(script, tmp_path, capsys):
+def test_tigers_and_deer_can_be_recorded(script, tmp_path, capsys):
     flags = {"env_id": script.module.Args.env_id, "env_kwargs": {"max_cycles": 5, "map_size": 20}}
     script.train(tmp_path / "run", total_timesteps=20, **flags)
     assert "eval/return/tiger" in played(capsys, tmp_path / "run", "--episodes=1", "--video", tmp_path / "hunt.gif")

@@ -118,7 +118,7 @@ def test_the_arm_moves_as_worked_out_by_hand(script):
 
 
 @only("JointGaussian")
-def test_a_longer_arm_is_played_and_filmed_and_an_impossible_one_refused(script, tmp_path, capsys):
+def test_a_longer_arm_is_played_and_recorded_and_an_impossible_one_refused(script, tmp_path, capsys):
     script.train(tmp_path / "trained", env_id="Arm")
     argv = [str(tmp_path / "trained"), "--episodes=1", f"--video={tmp_path / 'arm.gif'}"]
     assert play.main([*argv, '--env-kwargs={"links": [7], "rows": 7}']) == 0

@@ -72,13 +72,13 @@ def test_the_folders_own_script_builds_the_agent(folder, capsys):
     assert scores(capsys, folder, "--trust", "--env-kwargs", '{"action": "shifted", "pays": "lowest"}')["min"] == 7
 
 
-@pytest.mark.parametrize("name", ["my film.gif", "my film.mp4"])
+@pytest.mark.parametrize("name", ["my video.gif", "my video.mp4"])
 def test_video(folder, capsys, name):
     scores(capsys, folder, "--video", folder / name, "--episodes", 2)
     assert [round(frame[8, 8, 0] / 30) for frame in imageio.mimread(folder / name)] == list(range(8))
 
 
-def test_mujoco_is_filmed_without_a_display_or_the_missing_package_is_named(tmp_path):
+def test_mujoco_is_recorded_without_a_display_or_the_missing_package_is_named(tmp_path):
     flags = {"env_id": "Hopper-v4", "env_kwargs": {"max_episode_steps": 4, "width": 64, "height": 48}}
     BY_NAME["sac"].train(tmp_path / "run", total_timesteps=8, **flags)
     argv = [tmp_path / "run", "--video", "hopper.gif", "--episodes", 1]
@@ -110,8 +110,8 @@ def test_the_camera_follows_a_robot_that_runs_away(tmp_path, name):
     if script.pixels:  # what each of two envs showed the agent
         frames = checkpoint(tmp_path / "run")["buffer"]["arrays"]["frames"][1].view(2, 3, 64, 64).numpy()
     else:
-        assert Command(PLAY, ["run", "--video=film.gif", "--episodes=1"], tmp_path, **how).wait().status == 0
-        frames = [imageio.mimread(tmp_path / "film.gif")[-1].transpose(2, 0, 1)]
+        assert Command(PLAY, ["run", "--video=video.gif", "--episodes=1"], tmp_path, **how).wait().status == 0
+        frames = [imageio.mimread(tmp_path / "video.gif")[-1].transpose(2, 0, 1)]
     for frame in frames:
         assert (frame[0].astype(int) - frame[2] > 40).sum() > 10  # only the cheetah is brown
 
@@ -199,11 +199,11 @@ def test_mistakes_are_named(folder, capsys, monkeypatch):
     assert "--episodes" in complaint(capsys, folder, "--episodes", 0)
     assert "JSON" in complaint(capsys, folder, "--env-kwargs", "{")
     assert "does not fit" in complaint(capsys, folder, "--env-kwargs", '{"obs": "dict"}')
-    assert ".mp4 or .gif" in complaint(capsys, folder, "--video", folder / "film.avi")
-    assert "a folder that exists" in complaint(capsys, folder, "--video", folder / "nowhere" / "film.gif")
+    assert ".mp4 or .gif" in complaint(capsys, folder, "--video", folder / "video.avi")
+    assert "a folder that exists" in complaint(capsys, folder, "--video", folder / "nowhere" / "video.gif")
     assert "expert-v0" in complaint(capsys, folder, "--dataset", "../up")
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
-    assert "pip install imageio-ffmpeg" in complaint(capsys, folder, "--video", folder / "film.mp4")
+    assert "pip install imageio-ffmpeg" in complaint(capsys, folder, "--video", folder / "video.mp4")
     (folder / "best.pt").unlink()
     assert "no best.pt" in complaint(capsys, folder, "--best")
     (folder / "checkpoint.pt").write_bytes(b"")
@@ -277,8 +277,8 @@ def test_the_checkpoint_is_not_mapped_while_episodes_are_played(any_folder, caps
 
 def test_a_tilde_is_the_home_folder(folder, capsys, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
-    scores(capsys, "~/run", "--video=~/film.gif", "--episodes=1", "--trust")  # another home knows no runs
-    assert len(imageio.mimread(folder.parent / "film.gif")) == 8
+    scores(capsys, "~/run", "--video=~/video.gif", "--episodes=1", "--trust")  # another home knows no runs
+    assert len(imageio.mimread(folder.parent / "video.gif")) == 8
 
 
 def test_deeply_nested_json_is_refused(any_folder, capsys):
