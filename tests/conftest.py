@@ -1,5 +1,6 @@
 """A test that takes `script` runs on each script that its `only` mark admits, or with the mark `once` on just one."""
 
+import gc
 import os
 import site
 from pathlib import Path
@@ -78,6 +79,13 @@ def private_home(tmp_path_factory):
     """Each run adds a line to a file in it."""
     os.environ["PYTHONUSERBASE"] = site.getuserbase()  # packages that are installed there stay in reach
     os.environ["HOME"] = os.environ["USERPROFILE"] = str(tmp_path_factory.mktemp("home"))
+
+
+def pytest_collection_finish():
+    """With torch imported, a garbage collection takes a fifth of a second, unless it may pass over all that."""
+    import torch._dynamo  # noqa: F401  (which every optimiser imports)
+
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Runs a Python file as a command, without the seconds that a new process spends importing torch."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -32,6 +33,7 @@ class Command:
 
 
 def run_as_main(path, argv, cwd, environ, prelude, workers, log):
+    gc.freeze()  # collecting would only copy the pages that the server has filled
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()

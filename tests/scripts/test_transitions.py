@@ -10,6 +10,11 @@ from benchmark.checking import time_limits
 only = pytest.mark.only
 
 
+def local_envs(run):
+    envs = run.parts["envs"]
+    return getattr(envs, "envs", envs).local  # ppo_distributed.py has a layer of tensors around them
+
+
 def test_a_time_limit_is_not_a_death(script, tmp_path):
     time_limits.time_limit(script, tmp_path)
 
@@ -94,7 +99,7 @@ def test_steps_are_transitions_summed_over_envs(script, tmp_path, monkeypatch, n
     monkeypatch.setattr(script.module, "update", lambda *_: {})
     flags = script.known(num_steps=10, num_minibatches=1) | script.probe(shows="steps", lengths=[10])
     run = script.train(tmp_path, total_timesteps=120, num_envs=num_envs, **flags)
-    assert sum(len(env.unwrapped.actions) for env in run.parts["envs"].local) == run.step == 120
+    assert sum(len(env.unwrapped.actions) for env in local_envs(run)) == run.step == 120
 
 
 @only("sync_target")
@@ -145,7 +150,7 @@ def test_each_dimension_keeps_its_own_bounds(script, tmp_path):
         total_timesteps=400 * population,
         **flags | script.known(num_minibatches=1, noise_std=1),
     )
-    shares = (np.array(run.parts["envs"].local[0].unwrapped.actions) - [-1, 0, 10]) / [2, 0.5, 10]
+    shares = (np.array(local_envs(run)[0].unwrapped.actions) - [-1, 0, 10]) / [2, 0.5, 10]
     for phase in (shares[:200], shares[200:])[: 1 if script.name == "sac_ae" else 2]:  # whose first policy is narrow
         assert (phase.min(0) < 0.35).all() and (phase.max(0) > 0.65).all()
     if script.has("ReplayBuffer"):  # the critics, and so the targets, see each range as [-1, 1]
@@ -157,7 +162,7 @@ def test_neighbouring_seeds_and_evaluation_share_no_episode(script, tmp_path):
     streams = []
     for seed in (0, 1):
         run = script.train(tmp_path / str(seed), seed=seed, num_envs=4)
-        streams += [env.unwrapped.seeds for env in [*run.parts["envs"].local, run.eval_env]]
+        streams += [env.unwrapped.seeds for env in [*local_envs(run), run.eval_env]]
     seeds = [seed for stream in streams for seed in stream if seed is not None]
     assert len(streams) == 10 and all(streams) and len(set(seeds)) == len(seeds)
     assert plain(checkpoint(tmp_path / "0")["agent"]) != plain(checkpoint(tmp_path / "1")["agent"])
