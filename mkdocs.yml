@@ -76,6 +76,7 @@ nav:
           - algorithms/a2c_imitation.md
           - algorithms/dqfd.md
       - Multi-agent and multi-task:
+          - algorithms/mappo.md
           - algorithms/qmix.md
           - algorithms/dqn_multiagent.md
           - algorithms/actor_mimic.md
@@ -85,6 +86,7 @@ nav:
       - policies.md
       - own-envs.md
       - own-logs.md
+      - multi-agent-envs.md
       - troubleshooting.md
       - start-a-paper.md
       - sweeps.md

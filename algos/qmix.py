@@ -16,7 +16,7 @@ needed for acting. Rashid et al. 2018, arXiv 1803.11485.
 
 The env is a PettingZoo parallel env, or a Gymnasium env of Tuples, and the agents' rewards are summed. --no-mixer gives
 VDN. Unlike in the paper, agents have no memory and do not see their last action, so replay holds steps and not
-episodes; no action is masked; and the hypernetworks have the two layers of the journal version, arXiv 2003.08839. The
+episodes; rewards are scaled; and the hypernetworks have the two layers of the journal version, arXiv 2003.08839. The
 settings, Adam and the discount among them, are ours, for short episodes.
 """
 
@@ -27,6 +27,7 @@ import functools
 import gc
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import os
@@ -98,16 +99,13 @@ class Args:
     end_e: Fraction = 0.05  # the last one
     exploration_fraction: Fraction = 0.5  # the share of the run over which it falls
     double: bool = True  # choose the next actions with the online network
+    norm_reward: bool = field(default=True, metadata={"was": False})  # divide rewards by their root mean square
+    action_masks: bool = field(default=True, metadata={"was": False})  # take only the actions that a mask allows
 
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, hidden),
-        nn.ReLU(inplace=True),
-        nn.Linear(hidden, hidden),
-        nn.ReLU(inplace=True),
-        nn.Linear(hidden, outputs),
-    )
+def mlp(*sizes: int) -> nn.Sequential:
+    layers = [part for pair in itertools.pairwise(sizes) for part in (nn.Linear(*pair), nn.ReLU(inplace=True))]
+    return nn.Sequential(*layers[:-1])
 
 
 class Utilities(nn.Module):
@@ -116,12 +114,15 @@ class Utilities(nn.Module):
     def __init__(self, team: "Team", hidden: int) -> None:
         super().__init__()
         self.own_columns = team.own_columns
+        self.mask_columns = team.mask_columns
         self.numbers: Tensor = nn.Buffer(torch.eye(team.size))
-        self.layers = mlp(team.obs_size + team.size, hidden, team.num_actions)
+        self.layers = mlp(team.obs_size + team.size, hidden, hidden, team.num_actions)
 
     def forward(self, obs: Tensor) -> Tensor:
         own = obs[:, self.own_columns].unflatten(1, (len(self.numbers), -1))
-        return self.layers(torch.cat([own, self.numbers.expand(own.shape[0], -1, -1)], 2))
+        q = self.layers(torch.cat([own, self.numbers.expand(own.shape[0], -1, -1)], 2))
+        illegal = obs[:, self.mask_columns] == 0  # worth minus infinity, so neither an agent nor the target chooses it
+        return q.masked_fill(illegal.view_as(q), -math.inf) if illegal.numel() else q
 
 
 def mix(values: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
@@ -136,17 +137,11 @@ class Mixer(nn.Module):
     def __init__(self, team: "Team", args: Args) -> None:
         super().__init__()
         self.state_columns = team.state_columns
-        state_size = team.state_columns.stop
-
-        def hypernetwork(outputs: int) -> nn.Module:
-            return nn.Sequential(
-                nn.Linear(state_size, args.hidden_size), nn.ReLU(), nn.Linear(args.hidden_size, outputs)
-            )
-
-        self.w1 = hypernetwork(team.size * args.mixer_size)
+        state_size = team.state_columns.stop - team.state_columns.start
+        self.w1 = mlp(state_size, args.hidden_size, team.size * args.mixer_size)
         self.b1 = nn.Linear(state_size, args.mixer_size)
-        self.w2 = hypernetwork(args.mixer_size)
-        self.b2 = hypernetwork(1)
+        self.w2 = mlp(state_size, args.hidden_size, args.mixer_size)
+        self.b2 = mlp(state_size, args.hidden_size, 1)
 
     def forward(self, values: Tensor, obs: Tensor) -> Tensor:
         state = obs[:, self.state_columns]
@@ -162,7 +157,6 @@ class Sum(nn.Module):
 class Agent(nn.Module):
     def __init__(self, env: Any, args: Args) -> None:
         super().__init__()
-        self.num_actions = env.unwrapped.num_actions
         self.q = Utilities(env.unwrapped, args.hidden_size)
         self.mixer = Mixer(env.unwrapped, args) if args.mixer else Sum()
         self.target_q = copy.deepcopy(self.q).requires_grad_(False)
@@ -176,7 +170,7 @@ class Agent(nn.Module):
 
 
 class Batch(NamedTuple):
-    obs: Tensor  # the state, if the env has one, and then what each agent sees
+    obs: Tensor  # the masks, the state if the env has one, and then what each agent sees
     action: Tensor  # (batch, agents)
     reward: Tensor
     next_obs: Tensor
@@ -187,10 +181,19 @@ def linear_schedule(start: float, end: float, duration: float, step: int) -> flo
     return end if step >= duration else start + (end - start) * step / duration
 
 
+@torch.inference_mode()
 def explore(agent: Agent, obs: np.ndarray, epsilon: float, rng: np.random.Generator) -> np.ndarray:
-    """Each agent of each env explores by its own coin."""
-    action = agent.act(obs)
-    return np.where(rng.random(action.shape) < epsilon, rng.integers(agent.num_actions, size=action.shape), action)
+    """Each agent of each env explores by its own coin, among its legal actions."""
+    q = agent.q(to_torch(obs, agent)).cpu().numpy()
+    exploring = rng.random(q.shape[:2]) < epsilon
+    legal_so_far = (q != -np.inf).cumsum(2)
+    at_random = (legal_so_far > rng.integers(legal_so_far[..., -1:])).argmax(2)
+    return np.where(exploring, at_random, q.argmax(2))
+
+
+def reward_scale(rewards: np.ndarray) -> float:
+    """A rare reward would drown in the mixer's errors. No mean is taken off: that would pay, or charge, for ending."""
+    return math.sqrt(np.square(rewards, dtype=float).mean()) or 1.0
 
 
 def qmix_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -207,6 +210,9 @@ def qmix_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str,
 
 def update(agent: Agent, optimizer: "Minimizer", buffer: "RowReplay", rng: np.random.Generator, args: Args) -> dict:
     batch = Batch(*all_to_torch(buffer.sample(args.batch_size, rng), agent))
+    if args.norm_reward:
+        rewards = buffer.columns[Batch._fields.index("reward")][: len(buffer)]
+        batch = batch._replace(reward=batch.reward / reward_scale(rewards))
     return optimizer.minimize(qmix_loss, agent, batch._replace(action=batch.action.long()), args)
 
 
@@ -220,7 +226,7 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
         agent = Agent(run.eval_env, args).to(run.device)
         adam = torch.optim.Adam([*agent.q.parameters(), *agent.mixer.parameters()], args.learning_rate, fused=True)
         optimizer = Minimizer(adam, run, args.max_grad_norm)
-        envs = Envs(run)
+        envs = Envs(run, GameRecorder)
         example = [envs.obs[0], np.zeros(len(agent.q.numbers)), 0.0, envs.obs[0], 0.0]
         buffer = RowReplay(min(args.buffer_size, args.total_timesteps + args.num_envs), example)
         run.begin(agent=agent, optimizer=optimizer, buffer=buffer, envs=envs)
@@ -316,27 +322,35 @@ class RowReplay:
 
 
 # <<< shared: row replay
+# >>> shared: team env
 def make_env(args: Args, **kwargs: Any) -> gym.Env:
-    """The team as one Gymnasium env, in its --env-wrappers. Keywords go to the constructor of the user's env."""
+    """The team as one Gymnasium env. PettingZoo's --env-wrappers go inside it. Keywords go to the user's env."""
 
     def make_team(**keywords: Any) -> Team:
         if isinstance(source, str):
-            game = gym.make(source, disable_env_checker=True, **keywords)  # the checker objects to a list of rewards
+            game: Any = gym.make(source, disable_env_checker=True, **keywords)  # it objects to a list of rewards
         else:
             game = cast(Callable, source.entry_point)(**keywords)
-        if isinstance(getattr(game, "action_space", None), gym.spaces.Tuple):
-            return Team(TupleGame(game))
-        is_parallel = hasattr(game, "possible_agents") and not hasattr(game, "agent_iter")
-        kinds = "a PettingZoo parallel env, nor a Gymnasium env whose actions are a Tuple"
-        require(is_parallel, f"{name_of(args.env_id)} is neither {kinds}.\nFor one agent, try dqn.py.")
-        return Team(game)
+        game = TupleGame(game) if isinstance(getattr(game, "action_space", None), gym.spaces.Tuple) else game
+        return Team(*wrap_game(game, name_of(args.env_id), inner), args)
 
     source = find_env(args.env_id)
+    inner = list(itertools.takewhile(wraps_agents, args.env_wrappers))
     env_id: Any = make_team
     try:
-        return gym_make(replace(args, env_id=env_id), **kwargs)
+        env = gym_make(replace(args, env_id=env_id, env_wrappers=args.env_wrappers[len(inner) :]), **kwargs)
     except RunError as error:
         raise RunError(str(error).replace(name_of(make_team), name_of(args.env_id))) from error
+    require(isinstance(env, gym.Env), "Name a PettingZoo wrapper by its class, first in --env-wrappers.")
+    return env
+
+
+def wraps_agents(word: Any) -> bool:
+    """Whether a word of --env-wrappers is SuperSuit's, or a class that is not Gymnasium's kind, or just keywords."""
+    name = "" if isinstance(word, dict) else name_of(word).partition("{")[0].strip(" :=")
+    with failing(f"Cannot apply {name}", ImportError, AttributeError, ValueError):
+        wrapper = word if callable(word) or not name else pkgutil.resolve_name(name)
+    return not name or name.startswith("supersuit") or (inspect.isclass(wrapper) and not issubclass(wrapper, gym.Env))
 
 
 class TupleGame:
@@ -346,79 +360,84 @@ class TupleGame:
         problem = f"Each agent needs an observation of its own, in a Tuple, and the env shows {env.observation_space}."
         require(isinstance(env.observation_space, gym.spaces.Tuple), problem)
         self.env = env
-        self.possible_agents = list(range(len(env.action_space)))
-        self.agents = self.possible_agents
+        self.agents = self.possible_agents = list(range(len(env.action_space)))
         self.observation_space = env.observation_space.__getitem__
         self.action_space = env.action_space.__getitem__
 
-    def reset(self, seed: int | None) -> tuple[dict, dict]:
-        observations, _ = self.env.reset(seed=seed)
-        return dict(enumerate(observations)), {}
+    def share(self, info: dict[str, Any]) -> dict[int, dict]:
+        return {i: info | {"action_mask": mask} for i, mask in enumerate(info.get("action_mask", []))} or {0: info}
 
-    def step(self, actions: dict[int, int]) -> tuple[dict, ...]:
-        observations, reward, terminated, truncated, info = self.env.step(tuple(actions.values()))
-        endings = (dict(enumerate(np.broadcast_to(ended, len(actions)))) for ended in (terminated, truncated))
-        return dict(enumerate(observations)), {0: np.sum(reward)}, *endings, {0: info}
+    def reset(self, seed: int | None, options: Any = None) -> tuple[dict, dict]:
+        observations, info = self.env.reset(seed=seed)
+        return dict(enumerate(observations)), self.share(info)
+
+    def step(self, actions: dict[int, Any]) -> tuple[dict, ...]:
+        observations, reward, terminated, truncated, info = self.env.step(tuple(actions[i] for i in self.agents))
+        is_over = np.full(len(actions), np.logical_or(terminated, truncated).all())  # till then, it needs every action
+        endings = (dict(enumerate(np.logical_and(ended, is_over))) for ended in (terminated, truncated))
+        return dict(enumerate(observations)), {0: np.sum(reward)}, *endings, self.share(info)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.env, name)
 
 
+# <<< shared: team env
 class Team(gym.Env):
-    """All agents as one. It shows the state, if there is one, and then each agent's observation, padded with zeros.
+    """All agents as one. It shows their masks, any state, and their observations: zeros where short or absent."""
 
-    An agent that has left shows only zeros, and its action is dropped.
-    """
-
-    def __init__(self, game: Any) -> None:
+    def __init__(self, game: Any, game_wrappers: list[Any], args: Args) -> None:
         self.game = game
+        self.game_wrappers = game_wrappers
         self.metadata = {"render_modes": [], "render_fps": 30} | getattr(game, "metadata", {})
         self.render_mode = getattr(game, "render_mode", None)
         self.members = list(game.possible_agents)
         self.size = len(self.members)
-        self.choices = game.action_space(self.members[0])
-        for member in self.members:
-            space = game.action_space(member)
-            require(isinstance(space, Discrete), f"{ALGORITHM} needs Discrete actions, and {member} has {space}.")
-            require(space == self.choices, f"All agents need the same actions, and {member} has {space}. Pad them.")
-        self.num_actions = int(self.choices.n)
+        self.choices = [game.action_space(member) for member in self.members]
+        for member, space in zip(self.members, self.choices, strict=True):
+            require(isinstance(space, Discrete), f"{member} has {space}, not Discrete actions. Try mappo.py.")
+            require(args.action_masks or space.n == self.choices[0].n, "Unequal actions need --action-masks.")
+        self.num_actions = int(max(space.n for space in self.choices))  # those that an agent lacks are masked
         self.spaces = [game.observation_space(member) for member in self.members]
         self.obs_size = max(map(gym.spaces.flatdim, self.spaces))
         self.state_space = getattr(game, "state_space", None)
         state_size = gym.spaces.flatdim(self.state_space) if self.state_space is not None else 0
-        self.own_columns = slice(state_size, state_size + self.size * self.obs_size)
-        self.state_columns = slice(0, state_size or self.own_columns.stop)  # with no state, all that the agents see
+        start = self.size * self.num_actions * args.action_masks
+        self.mask_columns = slice(0, start)
+        self.own_columns = slice(start + state_size, start + state_size + self.size * self.obs_size)
+        self.state_columns = slice(start, start + state_size) if state_size else self.own_columns
         self.observation_space = Box(-np.inf, np.inf, (self.own_columns.stop,))
-        self.action_space = MultiDiscrete([self.num_actions] * self.size)
+        self.action_space: MultiDiscrete = MultiDiscrete([space.n for space in self.choices])
 
-    def pack(self, observations: dict[Any, Any]) -> np.ndarray:
+    def pack(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> np.ndarray:
         obs = np.zeros(self.own_columns.stop, np.float32)
         if self.state_space is not None:
-            state: Any = gym.spaces.flatten(self.state_space, self.game.state())
-            obs[self.state_columns] = state
+            obs[self.state_columns] = cast(np.ndarray, gym.spaces.flatten(self.state_space, self.game.state()))
         rows = obs[self.own_columns].reshape(self.size, -1)
         for row, member, space in zip(rows, self.members, self.spaces, strict=True):
             if member in observations:
                 seen: Any = gym.spaces.flatten(space, observations[member])
                 row[: len(seen)] = seen
+        masks = obs[self.mask_columns].reshape(-1, self.num_actions)
+        for mask, member, n in zip(masks, self.members, self.action_space.nvec, strict=False):
+            mask[:n] = read_mask(member, [n], observations.get(member), infos.get(member), member in self.acting)
         return obs
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
-        observations, _ = self.game.reset(seed=seed)
+        observations, infos = self.game.reset(seed=seed)
         self.acting = set(self.game.agents)
-        return self.pack(observations), {}
+        return self.pack(observations, infos), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        chosen = zip(self.members, (action + self.choices.start).tolist(), strict=True)
-        actions = {member: own for member, own in chosen if member in self.acting}
+        chosen = zip(self.members, self.choices, action.tolist(), strict=True)
+        actions = {member: int(space.start) + own for member, space, own in chosen if member in self.acting}
         observations, rewards, terminations, truncations, infos = self.game.step(actions)
         left = {member for member in actions if terminations.get(member) or truncations.get(member)}
         self.acting = set(self.game.agents) - left
         is_over = not self.acting
         is_cut = is_over and any(truncations.get(member) and not terminations.get(member) for member in actions)
         info = {key: value for own in infos.values() if isinstance(own, dict) for key, value in own.items()}
-        return self.pack(observations), float(sum(rewards.values())), is_over and not is_cut, is_cut, info
+        return self.pack(observations, infos), float(sum(rewards.values())), is_over and not is_cut, is_cut, info
 
     def render(self) -> Any:
         return self.game.render()
@@ -603,6 +622,55 @@ class Envs:  # side by side; `obs` is what to act on next, and `first` marks whe
 
 
 # <<< shared: envs
+# >>> shared: parallel env
+def wrap_game(game: Any, name: str, words: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """A PettingZoo parallel env in its wrappers, and those of them whose attributes a checkpoint must hold."""
+    if hasattr(game, "agent_iter"):
+        remedy = " Name parallel_env and not env." if getattr(game, "metadata", {}).get("is_parallelizable") else ""
+        raise RunError(f"The agents of {name} take turns, and games of turns are not supported.{remedy}")
+    require(callable(getattr(game, "action_space", None)), f"{name} is not a PettingZoo parallel env: try dqn.py.")
+    require(getattr(game, "possible_agents", None), f"{name} needs possible_agents: a list of all that may ever act.")
+    layers = [apply_wrappers(game, words)]
+    while layers[-1] is not game and "env" in vars(layers[-1]):
+        layers.append(layers[-1].env)
+    return layers[0], [x for x in layers[:-1] if not x.__module__.startswith(("pettingzoo.", "supersuit."))]
+
+
+def read_mask(member: Any, choices: list[int], obs: Any, info: Any, is_acting: bool) -> np.ndarray:
+    """For each option of each of an agent's choices, whether it is legal. With no "action_mask", all are."""
+    masks = [part["action_mask"] for part in (info, obs) if isinstance(part, dict) and "action_mask" in part]
+    if masks:
+        mask = np.ravel(np.hstack(masks[0]) if isinstance(masks[0], tuple | list) else masks[0])
+        is_valid = mask.size == sum(choices) and ((mask == 0) | (mask == 1)).all()
+        require(is_valid, f"The action_mask of {member} must have {sum(choices)} entries: 1 if legal, and 0 if not.")
+        if np.maximum.reduceat(mask, np.cumsum(choices) - choices).all():
+            return mask
+        require(not is_acting, f"The action_mask of {member} leaves no legal action. Add an action that passes.")
+    return np.ones(sum(choices))
+
+
+class GameRecorder(Recorder):
+    """Carries the attributes of PettingZoo wrappers across a resume too."""
+
+    def attributes(self, wrapper: Any) -> dict[str, bytes]:
+        twin = type(type(wrapper).__name__, (), {"unwrapped": getattr(wrapper, "unwrapped", self)})()  # with no env
+        vars(twin).update({name: x for name, x in vars(wrapper).items() if not hasattr(x, "possible_agents")})
+        return dict(pickled_attributes(twin))
+
+    def restart(self) -> np.ndarray:
+        carried = [*map(self.attributes, self.get_wrapper_attr("game_wrappers"))]
+        super().restart()
+        self.carried += carried
+        return self.obs
+
+    def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
+        carried = records[self.index].get("carried", [])[len(self.wrappers) :]
+        for wrapper, saved in zip(self.get_wrapper_attr("game_wrappers"), carried, strict=False):
+            vars(wrapper).update({key: pickle.loads(x) for key, x in saved.items() - self.attributes(wrapper).items()})
+        return super().replay(records)
+
+
+# <<< shared: parallel env
 # ==== The run: options, logs, evaluation, checkpoints and the command line. Nothing here learns ====
 ALGORITHM = "qmix"
 EVAL_EVERY = 25_000

@@ -131,6 +131,11 @@ def snapshot(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
+def actions_taken(env):
+    """In a Probe env, be it alone or a team's only agent."""
+    return env.unwrapped.game.probe.actions if hasattr(env.unwrapped, "game") else env.unwrapped.actions
+
+
 def spy(monkeypatch, owner, name):
     """Records each call of a function as (arguments, result)."""
     calls, function = [], getattr(owner, name)

@@ -1,4 +1,4 @@
-"""Test an env before training on it: Gymnasium's own checker, and what hurts learning or a resumed run.
+"""Test an env before training on it: Gymnasium's or PettingZoo's own checker, and what hurts learning or a resumed run.
 
 It plays at random, names each fault with its remedy, and gives a command to start with. The exit status is 1 if there
 is a fault, and 0 if there are only notes.
@@ -9,7 +9,7 @@ import statistics
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ import tyro
 
 from ..core.configs import parse_object
 from ..core.envs import EnvMistake, look_in_current_folder, make_user_env
+from .env_checks import teams
 from .env_checks.advice import as_choices, first_command, fitting_scripts, needs_choices, no_script
 from .env_checks.endings import ending_findings
 from .env_checks.episodes import Episode, Observer, survey
@@ -92,7 +93,14 @@ def refuse_normalizers(env: Any) -> None:
         env = env.env
 
 
-def examine(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
+def play_findings(observer: Observer, episodes: list[Episode]) -> Iterator[Finding]:
+    yield from stray_findings(observer, episodes)
+    yield from scale_findings(observer, episodes)
+    yield from reward_findings(episodes)
+    yield from ending_findings(episodes)
+
+
+def examine_one_agent(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
     with make() as env:
         report.facts["observations"] = str(env.observation_space)
         report.facts["actions"] = str(env.action_space)
@@ -101,10 +109,7 @@ def examine(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
         episodes = survey(env, observer, flags.steps, flags.seconds)
         report.facts |= describe_play(episodes)
         report.findings += space_findings(env.observation_space, observer)
-        report.findings += stray_findings(observer, episodes)
-        report.findings += scale_findings(observer, episodes)
-        report.findings += reward_findings(episodes)
-        report.findings += ending_findings(episodes)
+        report.findings += play_findings(observer, episodes)
         repeated = opening(episodes)
         on_used_env = first_difference(env, observer, repeated)
         report.findings += gymnasium_findings(env)
@@ -117,6 +122,38 @@ def examine(make: Callable[[], gym.Env], flags: Flags, report: Report) -> None:
             report.findings.append(no_script(env.action_space))
     report.findings += repeat_findings(make, observer, repeated, on_used_env)
     report.scripts = scripts
+
+
+def examine_team(flags: Flags, keywords: dict[str, Any], report: Report) -> None:
+    make = functools.partial(teams.make_agents, flags.env_id, keywords, flags.env_wrappers)
+    with make() as env:
+        agents: Any = env.unwrapped
+        observer = Observer(env.observation_space)
+        episodes = survey(env, observer, flags.steps, flags.seconds)
+        report.facts |= teams.describe_agents(agents) | describe_play(episodes)
+        report.findings += play_findings(observer, episodes)
+        report.findings += teams.state_findings(agents.game)
+        repeated = opening(episodes)
+        on_used_env = first_difference(env, observer, repeated)
+        report.findings += teams.pettingzoo_findings(agents.game)
+    report.findings += map(teams.reworded, repeat_findings(make, observer, repeated, on_used_env))
+    are_rivals = 0 < agents.paid_steps == agents.zero_sum_steps
+    script_flags = {"env_id": flags.env_id, "env_kwargs": keywords, "env_wrappers": flags.env_wrappers}
+    report.scripts, findings = teams.team_scripts(are_rivals, **script_flags)
+    report.findings += findings
+
+
+def examine(flags: Flags, keywords: dict[str, Any], report: Report) -> None:
+    """No multi-agent env passes for one agent's. Asking first would open every env once more."""
+    try:
+        examine_one_agent(functools.partial(make_user_env, flags.env_id, keywords, flags.env_wrappers), flags, report)
+        return
+    except Exception:
+        if not teams.is_multi_agent(flags.env_id, keywords):
+            raise
+    report.facts.clear()
+    report.findings.clear()
+    examine_team(flags, keywords, report)
 
 
 def show(report: Report, flags: Flags) -> None:
@@ -145,7 +182,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="gymnasium")  # its checker repeats them, and they become notes
-            examine(functools.partial(make_user_env, flags.env_id, keywords, flags.env_wrappers), flags, report)
+            examine(flags, keywords, report)
     except Unusable as error:
         report.findings.append(error.finding)
     except EnvMistake as error:

@@ -194,6 +194,12 @@ TABLE = {
         probe="envs.games:Solo",
         exempt={"test_an_unsuitable_action_space_is_named_with_a_script_that_fits": "no other takes a team"},
     ),
+    "mappo": Row(
+        "box discrete multi",
+        dict(env_id="envs.games:Signal", total_timesteps=10_000, num_steps=16, hidden_size=32),
+        0.95,
+        probe="envs.games:Solo",
+    ),
     "sac_ae": Row(
         "box",
         dict(env_id="envs:Aim-v0", total_timesteps=2000, learning_starts=200, action_repeat=1, frame_stack=1)

@@ -42,6 +42,8 @@ def state_value(script: Script, agent: Any, obs: np.ndarray) -> float:
     original = script.original
     if original.has("Crowd"):
         return agent.learners[0].q(script.module.to_torch(obs[1:], agent)).max().item()
+    if original.has("central_critic"):
+        return agent.learners[0].value(obs).item()
     if original.has("Team"):
         inputs = script.module.to_torch(obs[None], agent)
         return agent.mixer(agent.q(inputs).amax(2), inputs).item()

@@ -18,6 +18,8 @@ ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "iql": {"held_out": 0.1},
     "ppo_vision": {"partial_obs": True},
     "ppo_icm": {"partial_obs": True},
+    "qmix": {"norm_reward": False, "action_masks": False},
+    "dqn_multiagent": {"action_masks": False},
 }
 ADDED_TO_ALL: dict[str, Any] = {"env_wrappers": [], "train_wrappers": [], "init_from": ""}
 

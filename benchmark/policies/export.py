@@ -5,19 +5,22 @@ without --trust.
 """
 
 import os
+import re
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tyro
 
 from ..core.trust import Untrusted
 from ..core.words import user_path
 from .exporting import formats
+from .exporting.actors import actors
 from .exporting.graph import Graph
-from .exporting.verify import blank_state, record, verify
+from .exporting.verify import Trace, blank_state, record, verify
 from .loading import Policy
 from .outputs import NO_ENV, PlayError, prepare_rendering
 
@@ -28,7 +31,9 @@ PREPARATION_FLAGS = ("screen_size", "frame_stack", "action_repeat", "frame_skip"
 @dataclass
 class Flags:
     run_dir: tyro.conf.Positional[Path]  # the run's folder
-    file: tyro.conf.Positional[Path]  # the new file: policy.onnx, or policy.pt2 for torch.export
+    file: tyro.conf.Positional[
+        Path
+    ]  # the new file: policy.onnx, or policy.pt2 for torch.export; a team gets one for each agent
     best: bool = False  # the policy of the best evaluation, not the latest
     script: str | None = None  # your own copy of the run's script, to build the agent with
     trust: bool = False  # run the folder's script.py, and the modules that it names, though the run is not your own
@@ -64,14 +69,10 @@ def describe(policy: Policy, graph: Graph) -> dict[str, Any]:
     }
 
 
-def export(policy: Policy, path: Path) -> list[str]:
-    """Returns the lines to print. The file appears only once it has passed."""
-    graph = Graph(policy)
-    description = describe(policy, graph)
-    trace = record(policy, graph)
-    examples = [*(column[:3] for column in trace.inputs), *blank_state(graph, 3)]
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder, formats.quietly():
-        draft = Path(folder, path.name)
+def write_checked(graph: Any, trace: Trace, description: dict[str, Any], draft: Path, path: Path) -> list[str]:
+    """Writes the draft of `path`, and returns the lines to print."""
+    examples = [*(np.resize(column, (3, *column.shape[1:])) for column in trace.inputs), *blank_state(graph, 3)]
+    with formats.quietly():
         try:
             formats.write(graph, examples, description, draft)
             run = formats.runner(draft)
@@ -79,13 +80,42 @@ def export(policy: Policy, path: Path) -> list[str]:
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:300]
             raise PlayError(f"Cannot export this agent as {path.suffix}: {cause}", 1) from error
         largest = verify(run, graph, trace)
-        draft.replace(path)
-    steps = f"{len(trace.actions)} {'made-up' if policy.args.env_id == NO_ENV else 'real'} steps"
+    steps = f"{len(trace.actions)} {'made-up' if description['env_id'] == NO_ENV else 'real'} steps"
     lines = [f"Wrote {path}. In {steps} it differs from the agent by at most {largest:.1g}."]
     lines += [f"input {name}: {form}" for name, form in description["inputs"].items()]
     lines.append(f"outputs: {', '.join(description['outputs'])}")
     lines += [f"Not in the file: {step}" for step in description["preparation"]]
     lines += [f"{name}: {value}" for name, value in description["settings"].items()]
+    return lines
+
+
+def write_team(policy: Policy, folder: Path, path: Path) -> list[str]:
+    """Writes a draft for each agent into the folder: policy.AGENT.onnx for policy.onnx."""
+    lines = []
+    wrappers = [word for word in policy.args.env_wrappers if not str(word).startswith("{")]
+    shared = {"env_id": policy.args.env_id, "step": policy.step, "outputs": ["action"], "preparation": wrappers}
+    for member, actor, trace in actors(policy):
+        own = path.with_stem(path.stem + "." + re.sub(r"[^\w-]", "_", str(member))[:80])
+        if own.exists() or (folder / own.name).exists():
+            raise PlayError(f"Cannot write {own} for {member}: that name is taken. Nothing was written.")
+        if actor and trace:
+            description = shared | {"inputs": actor.inputs, "settings": {"agent": str(member)}}
+            lines += write_checked(actor, trace, description, folder / own.name, own)
+        else:
+            lines.append(f"No file for {member}, which never acted, so that none could be checked.")
+    return lines
+
+
+def export(policy: Policy, path: Path) -> list[str]:
+    """Returns the lines to print. Files appear only once all have passed."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        if policy.script.ALGORITHM == "mappo":
+            lines = write_team(policy, Path(folder), path)
+        else:
+            graph = Graph(policy)
+            lines = write_checked(graph, record(policy, graph), describe(policy, graph), Path(folder, path.name), path)
+        for draft in list(Path(folder).iterdir()):
+            draft.replace(path.with_name(draft.name))
     return lines
 
 

@@ -160,9 +160,9 @@ def play_policy(setup: Setup, flags: Flags) -> list[Outcome]:
         env = stack.enter_context(open_env(script, setup.args, pictures=bool(flags.video or flags.render)))
         follow_robot(env.unwrapped)
         max_steps = flags.max_steps or (env.spec and env.spec.max_episode_steps) or setup.options.eval_max_steps
-        agent = build_agent(setup, env, saved) if saved else random_policy(script, env.action_space, flags.seed)
+        agent = build_agent(setup, env, saved) if saved else random_policy(script, env, flags.seed)
         if flags.epsilon:
-            agent = Careless(agent, random_policy(script, env.action_space, flags.seed), flags.epsilon)
+            agent = Careless(agent, random_policy(script, env, flags.seed), flags.epsilon)
         if flags.dataset:
             demonstrations = Demonstrations(env, flags.dataset, registered_spec(setup.args))
             env = demonstrations

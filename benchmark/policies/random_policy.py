@@ -7,8 +7,10 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 
+from ..checking.env_checks.masks import legal_action
 from ..core.envs import look_in_current_folder
 from ..core.scripts import ScriptNotFound, find_script, load_script
 from .outputs import PlayError
@@ -41,10 +43,38 @@ class RandomLegalPolicy:
         return self.policy.to_env(self.policy.sample(logits).numpy())
 
 
+class RandomTeamPolicy:
+    """For the multi-agent scripts, whose observations hold each agent's mask. Every legal action is as likely."""
+
+    def __init__(self, script: ModuleType, team: Any, seed: int) -> None:
+        self.algorithm = script.ALGORITHM
+        self.team = team
+        self.rng = np.random.default_rng(seed)
+
+    def masks(self, obs: np.ndarray) -> list[tuple[gym.Space, np.ndarray]]:
+        """For each agent, the space in which the team's env takes its action, and its mask."""
+        if self.algorithm == "mappo":
+            return [(group.action_space, obs[row]) for group in self.team.groups for row in group.mask]
+        if self.algorithm == "qmix":
+            rows = list(obs[self.team.mask_columns].reshape(self.team.size, -1))
+        else:
+            rows = [row[: group.mask_size] for group in self.team.groups for row in group.unpack(obs[None])[1][0]]
+        return [(space, row[: space.n]) for space, row in zip(self.team.action_space, rows, strict=True)]
+
+    def act(self, obs: np.ndarray) -> np.ndarray:
+        actions = []
+        for space, mask in self.masks(obs):
+            if isinstance(space, gym.spaces.Box) or not mask.size:
+                actions.append(RandomPolicy(space, int(self.rng.integers(2**32))).act(obs))
+            else:
+                actions.append(legal_action(space, mask, self.rng))
+        return np.concatenate(actions, axis=None).astype(self.team.action_space.dtype)
+
+
 class Careless:
     """An agent that now and then acts at random. It draws from `random`, which playing seeds."""
 
-    def __init__(self, agent: Any, at_random: RandomPolicy | RandomLegalPolicy, epsilon: float) -> None:
+    def __init__(self, agent: Any, at_random: Any, epsilon: float) -> None:
         self.agent = agent
         self.at_random = at_random
         self.epsilon = epsilon
@@ -58,10 +88,13 @@ class Careless:
         return self.at_random.act(obs) if random.random() < self.epsilon else action
 
 
-def random_policy(script: ModuleType, space: gym.Space, seed: int) -> RandomPolicy | RandomLegalPolicy:
+def random_policy(script: ModuleType, env: gym.Env, seed: int) -> RandomPolicy | RandomLegalPolicy | RandomTeamPolicy:
+    seed = script.stream_seed(seed, "random actions")
+    if hasattr(script, "read_mask"):
+        return RandomTeamPolicy(script, env.unwrapped, seed)
     if hasattr(script, "mask_logits"):
-        return RandomLegalPolicy(script, space)  # it draws from torch, which playing seeds
-    return RandomPolicy(space, script.stream_seed(seed, "random actions"))
+        return RandomLegalPolicy(script, env.action_space)  # it draws from torch, which playing seeds
+    return RandomPolicy(env.action_space, seed)
 
 
 def untrained(name: Path | None, env_id: str | None, env_wrappers: tuple[str, ...]) -> Setup:

@@ -70,6 +70,7 @@ JOBS = {
     "pqn": Job("CartPole-v1", "", 1024, 512, 4, by_default=False),
     "td7": Job("Hopper-v4", "--learning-starts 300 --no-policy-checkpoints", 320, 2, by_default=False),
     "sac_her": Job("gymnasium_robotics:PointMaze_UMaze-v3", "--learning-starts 300", 320, 2, by_default=False),
+    "mappo": Job("lbforaging:Foraging-5x5-2p-1f-v3", "", 1600, 800, 16, by_default=False),
     "qmix": Job("lbforaging:Foraging-5x5-2p-1f-v3", "", 2080, 16, 8, by_default=False),
     "acktr": Job("HalfCheetah-v4", "", 1280, 640, 32),
     "rainbow_atari": Job(PONG, GREEDY_FLAGS, 220, 4),

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from harness import BY_NAME, FIXTURES, assert_same_run, checkpoint, plain, refused
+from harness import BY_NAME, FIXTURES, actions_taken, assert_same_run, checkpoint, plain, refused
 
 only = pytest.mark.only
 once = pytest.mark.once
@@ -37,8 +37,7 @@ def test_the_warm_up_follows_the_parent_and_not_chance(script, tmp_path):
         saved["agent"][last][2:] = -99
     script.module.torch.save(saved, tmp_path / "parent.pt")
     run = script.train(tmp_path / "child", init_from=tmp_path / "parent.pt", **flags)
-    env = run.parts["envs"].local[0].unwrapped
-    actions = np.array(env.game.probe.actions if hasattr(env, "game") else env.actions)
+    actions = np.array(actions_taken(run.parts["envs"].local[0]))
     assert np.ptp(actions, axis=0).max() < 0.1
 
 

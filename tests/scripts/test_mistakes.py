@@ -55,7 +55,7 @@ def test_a_nan_from_the_env_stops_the_run_and_names_the_step(script, tmp_path, s
 
 def test_a_loss_that_overflows_stops_the_run_and_the_good_checkpoint_stays(script, tmp_path):
     flags = script.probe(pays=1e38) | script.known(norm_reward=False, clip_reward=False, log_reward=False)
-    flags |= script.known(distributional=False) | {"checkpoint_every": 1}
+    flags |= script.known(distributional=False, norm_value=False) | {"checkpoint_every": 1}
     assert "losses/" in refusal(script, lambda: script.train(tmp_path, **flags), status=1)
     assert all(torch.isfinite(tensor).all() for tensor in checkpoint(tmp_path)["agent"].values())
 

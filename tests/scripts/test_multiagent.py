@@ -21,10 +21,6 @@ class Unequal(Quiz):
         return super().observation_space("parrot" if agent == "bird_0" else "owl")
 
 
-class TakesTurns(Quiz):
-    agent_iter = None
-
-
 def without_owls(game):
     game.possible_agents = ("parrot_0",)
     return game
@@ -63,6 +59,7 @@ def test_a_replay_holds_only_steps_of_members_that_were_present(script, tmp_path
     for name in "parrot", "owl":
         buffer = run.parts[f"buffer_{name}"]
         obs, action, reward, _, discount = (column[: buffer.count] for column in buffer.columns)
+        obs = obs[:, obs.shape[1] // 2 :]  # behind the mask
         assert (obs.sum(1) == 1).all()
         np.testing.assert_array_equal(reward, action == obs.argmax(1))
         np.testing.assert_allclose(discount, 0.95 * reward)  # the wrong ones died, and being cut off is no death
@@ -92,7 +89,6 @@ def test_tigers_and_deer_can_be_recorded(script, tmp_path, capsys):
     [
         ({"env_id": "CartPole-v1"}, "try dqn.py"),
         ({"env_id": "quirks:Steady"}, "not a PettingZoo parallel env"),
-        ({"env_id": f"{__name__}:TakesTurns"}, "name parallel_env and not env"),
         ({"env_id": f"{__name__}:Unequal"}, "bird_0 and bird_1 share a network"),
         ({"env_id": QUIZ, "train_wrappers": ["quirks:Bonus"]}, "whose reward"),
     ],

@@ -1,15 +1,13 @@
-"""What PQN, TD7, HER, IQL and QMIX have beyond the shared tests and the worked equations."""
+"""What PQN, TD7, HER and IQL have beyond the shared tests and the worked equations."""
 
 import math
 import warnings
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from harness import checkpoint, plain, refused, spy
+from harness import checkpoint, plain, spy
 
-from benchmark.checking.envs.games import Quiz, TwoSteps
 from benchmark.checking.envs.goals import Reach
 from benchmark.checking.learning import smoke_run
 
@@ -182,47 +180,3 @@ def test_several_data_sets_are_joined_and_the_actors_rate_follows_a_cosine(scrip
 @only("expectile")
 def test_cloning_fails_on_data_of_mixed_quality(script, tmp_path):
     assert max(value for _, value in smoke_run(script, tmp_path, beta=0)) < script.row.threshold
-
-
-@only("Team")
-def test_a_sum_of_values_finds_only_7_in_the_two_step_game(script, tmp_path):
-    assert smoke_run(script, tmp_path, evaluations=1, mixer=False)[-1][1] == 7
-
-
-@only("Team")
-def test_an_agent_sees_only_its_own_observation_and_the_mixer_the_state(script):
-    class WithState(TwoSteps):
-        state_space = gym.spaces.Box(0, 9, (2,))
-
-        def state(self):
-            return np.float32([9, self.stage])
-
-    args = script.args(env_id=WithState)
-    env = script.module.make_env(args)
-    agent = script.module.Agent(env, args)
-    env.reset()
-    obs = torch.tensor(env.step(np.array([1, 0]))[0])[None].requires_grad_()
-    assert obs.tolist() == [[9, 2, 0, 0, 1, 0, 0, 1]]
-    outputs = {(5, 6, 7): agent.q(obs)[0, 1].sum(), (0, 1): agent.mixer(torch.ones(1, 2), obs).sum()}
-    for columns, output in outputs.items():
-        assert tuple(torch.autograd.grad(output, obs)[0][0].nonzero().flatten().tolist()) == columns
-    assert env.step(np.array([1, 1]))[1:4] == (8, True, False)
-
-
-@only("Team")
-def test_an_agent_that_has_left_shows_zeros_and_a_cut_is_no_end(script):
-    class Parrots(Quiz):
-        possible_agents = ("parrot_0", "parrot_1")
-
-    env = script.module.make_env(script.args(env_id=Parrots))
-    obs, _ = env.reset(seed=0)
-    for _ in range(5):
-        obs, reward, terminated, truncated, _ = env.step(np.array([obs[:3].argmax(), (obs[3:].argmax() + 1) % 3]))
-    assert (obs[3:].tolist(), reward, terminated, truncated) == ([0, 0, 0], 1, False, True)
-
-
-@only("Team")
-def test_what_is_no_team_is_named(script, tmp_path):
-    assert "try dqn.py" in refused(script, tmp_path, env_id="CartPole-v1", env_kwargs={})
-    assert "Cannot make Foraging-v0" in refused(script, tmp_path, env_id="Foraging-v0", env_kwargs={})
-    assert "same actions" in refused(script, tmp_path, env_id=script.full_name("envs.games:Quiz"), env_kwargs={})

@@ -17,7 +17,8 @@ only = pytest.mark.only
 def test_any_observation_is_flattened(script, tmp_path, obs):
     run = script.train(tmp_path, **script.probe(obs=obs), total_timesteps=32)
     size = {"dict": 7, "tuple": 4, "discrete": 4, "matrix": 6}[obs]
-    size += 3 * script.has("WithMask") + any(map(script.has, ["Crowd", "Games", "Machine"]))  # what goes in front
+    size += any(map(script.has, ["Crowd", "Games", "Machine", "central_critic"]))  # what goes in front
+    size += (2 if script.has("central_critic") else 3) * (script.has("WithMask") or script.has("read_mask"))
     assert run.parts["envs"].obs.shape == (2, size) and run.finished
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import assert_same_learning, checkpoint, metrics, plain, spy
+from harness import actions_taken, assert_same_learning, checkpoint, metrics, plain, spy
 
 from benchmark.checking import time_limits
 
@@ -99,7 +99,7 @@ def test_steps_are_transitions_summed_over_envs(script, tmp_path, monkeypatch, n
     monkeypatch.setattr(script.module, "update", lambda *_: {})
     flags = script.known(num_steps=10, num_minibatches=1) | script.probe(shows="steps", lengths=[10])
     run = script.train(tmp_path, total_timesteps=120, num_envs=num_envs, **flags)
-    assert sum(len(env.unwrapped.actions) for env in local_envs(run)) == run.step == 120
+    assert sum(len(actions_taken(env)) for env in local_envs(run)) == run.step == 120
 
 
 @only("sync_target")
@@ -150,7 +150,7 @@ def test_each_dimension_keeps_its_own_bounds(script, tmp_path):
         total_timesteps=400 * population,
         **flags | script.known(num_minibatches=1, noise_std=1),
     )
-    shares = (np.array(local_envs(run)[0].unwrapped.actions) - [-1, 0, 10]) / [2, 0.5, 10]
+    shares = (np.array(actions_taken(local_envs(run)[0])) - [-1, 0, 10]) / [2, 0.5, 10]
     for phase in (shares[:200], shares[200:])[: 1 if script.name == "sac_ae" else 2]:  # whose first policy is narrow
         assert (phase.min(0) < 0.35).all() and (phase.max(0) > 0.65).all()
     if script.has("ReplayBuffer"):  # the critics, and so the targets, see each range as [-1, 1]

@@ -50,6 +50,7 @@ def trained(script, folder, **flags):
 
 
 @pytest.mark.slow
+@pytest.mark.only(lambda script: script.name != "mappo")  # which has a file for each agent: see test_teams_in_tools.py
 def test_every_script_is_exported_or_refused_by_name(script, tmp_path, capsys):
     action = {"box": "bounds", "discrete": "shifted"}[script.actions[0]]
     status, output = exported(capsys, trained(script, tmp_path / "run", **script.probe(action=action)), "policy.pt2")

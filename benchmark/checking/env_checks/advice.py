@@ -69,5 +69,6 @@ def first_command(script: str, env_flags: list[str], findings: list[Finding]) ->
         words.append("--norm-obs")
     if any(finding.one_env for finding in findings):
         words += ["--num-envs", "1", "--eval-episodes", "0"]
-        words += ["--num-steps", str(defaults.num_envs * defaults.num_steps)]  # a rollout of the usual size
+        if hasattr(defaults, "num_steps"):
+            words += ["--num-steps", str(defaults.num_envs * defaults.num_steps)]  # a rollout of the usual size
     return command_line(words)

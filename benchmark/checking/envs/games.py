@@ -135,3 +135,36 @@ class TwoSteps:
 
     def close(self) -> None:
         pass
+
+
+class Signal:
+    """A speaker sees one of 3 colours, says one of 6 words, and leaves. Then a listener, who heard it, names a colour.
+
+    The right one pays 1, and chance scores 1/3. No word means anything until both agree on it. The listener's action
+    0 is to wait, and its mask allows that only while the speaker speaks.
+    """
+
+    possible_agents = ("speaker", "listener")
+
+    def observation_space(self, agent: str) -> spaces.Discrete:
+        return spaces.Discrete(3 if agent == "speaker" else 7)
+
+    def action_space(self, agent: str) -> spaces.Discrete:
+        return spaces.Discrete(6 if agent == "speaker" else 4)
+
+    def reset(self, seed: int | None = None, options: Any = None) -> Outcome:
+        self.agents = list(self.possible_agents)
+        self.colour = int(np.random.default_rng(seed).integers(3))
+        return {"speaker": self.colour, "listener": 6}, {"listener": {"action_mask": np.array([1, 0, 0, 0])}}
+
+    def step(self, actions: dict[str, Any]) -> Outcome:
+        if list(actions) != self.agents or (actions["listener"] == 0) != ("speaker" in actions):
+            raise AssertionError(f"{actions} is illegal while {self.agents} are present")
+        leaving = self.agents.pop(0)
+        observations = {"listener": actions.get("speaker", 6)}
+        rewards = {"listener": float(actions["listener"] == 1 + self.colour)}
+        infos = {"listener": {"action_mask": np.array([0, 1, 1, 1])}}
+        return observations, rewards, {agent: agent == leaving for agent in actions}, {}, infos
+
+    def close(self) -> None:
+        pass

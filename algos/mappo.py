@@ -1,0 +1,1279 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.5", "gymnasium[classic-control,mujoco]>=1.3,<2", "numpy>=2", "tyro>=1.0",
+#   "tensorboard", "wandb>=0.32", "tqdm", "filelock>=3.30", "mpe2"]
+# ///
+"""Multi-agent PPO (MAPPO), for a team with one reward, whose agents may differ in what they see and do.
+
+Each agent acts on what it alone sees. Its critic is needed only in training, so it may see everything. Yu et al. 2021,
+arXiv 2103.01955. With --no-central-critic it sees what its agent does, which is independent PPO (IPPO).
+
+    python mappo.py --env-id mpe2.simple_speaker_listener_v4:parallel_env
+
+    View      what an actor or a critic is shown
+    ppo_loss  the actor's and the critic's objectives, from the supplement
+
+The env is a PettingZoo parallel env, or a Gymnasium env of Tuples, and the agents' rewards are summed. Unlike in the
+paper, agents are not recurrent, the value loss is a plain squared error, and time limits are bootstrapped. The
+settings are ours, for short episodes: for long ones, raise --gamma and --gae-lambda.
+"""
+
+import contextlib
+import copy
+import csv
+import functools
+import gc
+import hashlib
+import inspect
+import itertools
+import json
+import math
+import os
+import pickle
+import pkgutil
+import random
+import re
+import shlex
+import signal
+import sys
+import threading
+import time
+import warnings
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, cast, get_args, get_origin
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+# >>> shared: flag types
+# A flag's type, with the least and the greatest value that it accepts.
+Count = Annotated[int, 1, math.inf]
+Natural = Annotated[int, 0, math.inf]
+Fraction = Annotated[float, 0, 1]
+NonNegative = Annotated[float, 0, math.inf]
+Width = Annotated[int, 1, 16_384]  # of a layer, or of the envs side by side
+Size = Annotated[int, 1, 1_000_000]  # of a batch or a rollout
+# <<< shared: flag types
+
+
+@dataclass
+class Args:
+    """What is learned."""
+
+    env_id: str = "mpe2.simple_speaker_listener_v4:parallel_env"  # a Gymnasium id, or module:name of what makes an env
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object for the env's constructor
+    env_wrappers: list[str] = field(default_factory=list, kw_only=True)  # module:name ..., each with optional JSON
+    train_wrappers: list[str] = field(default_factory=list, kw_only=True)  # the same, for training alone
+    init_from: str = field(default="", kw_only=True)  # a run folder or .pt file whose agent this new run starts from
+    seed: Natural = 1  # fixes the whole run
+    total_timesteps: Count = 200_000  # steps of a whole team, summed over all envs
+    num_envs: Width = 16  # envs stepped side by side
+    num_steps: Size = 50  # steps of each env in one rollout
+    central_critic: bool = True  # the critic sees the state, or else all observations; otherwise its agent's (IPPO)
+    hidden_size: Width = 64  # width of the two hidden layers
+    learning_rate: NonNegative = 4e-3  # Adam's step size
+    gamma: Fraction = 0.9  # discount factor
+    gae_lambda: Fraction = 0.6  # 0 gives one-step advantages, 1 gives n-step ones
+    update_epochs: Count = 8  # epochs over each rollout
+    num_minibatches: Count = 2  # gradient steps in each epoch
+    clip_coef: NonNegative = 0.2  # epsilon: how far the probability ratio may stray from 1
+    ent_coef: NonNegative = 0.003  # weight of the entropy bonus
+    max_grad_norm: NonNegative = 10.0  # clip the gradient to this norm; 0: never
+    norm_obs: bool = True  # standardise observations with running statistics
+    norm_value: bool = True  # the critic learns returns that are standardised with running statistics
+
+
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
+    for layer, gain in zip(layers, [math.sqrt(2), math.sqrt(2), output_gain], strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+# >>> shared: categorical
+class Categorical(nn.Module):
+    """A policy over one or several discrete choices. The actor gives the logits of each choice, side by side."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        remedy = "Try ppo_continuous.py, or --env-wrappers plainrl.benchmark.wrappers:MultiDiscreteActions"
+        require(isinstance(space, Discrete | MultiDiscrete | MultiBinary), f"Cannot act in {space}.\n{remedy}")
+        self.space = space
+        counts = 2 if isinstance(space, MultiBinary) else space.n if isinstance(space, Discrete) else space.nvec
+        self.choices = np.broadcast_to(counts, space.shape).ravel().tolist()
+        self.start = getattr(space, "start", 0)
+        self.size = sum(self.choices)  # how many outputs the actor needs
+
+    def mode(self, logits: Tensor) -> Tensor:
+        return torch.stack([part.argmax(-1) for part in logits.split_with_sizes(self.choices, -1)], -1)
+
+    def sample(self, logits: Tensor) -> Tensor:
+        return self.mode(logits - torch.empty_like(logits).exponential_().log())  # the Gumbel-max trick
+
+    def log_probs(self, logits: Tensor) -> list[Tensor]:
+        return [part.log_softmax(-1) for part in logits.split_with_sizes(self.choices, -1)]
+
+    def log_prob(self, logits: Tensor, action: Tensor) -> Tensor:
+        chosen = [part.gather(-1, action[..., i, None]) for i, part in enumerate(self.log_probs(logits))]
+        return torch.cat(chosen, -1).sum(-1)
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        log_probs = torch.cat(self.log_probs(logits), -1)
+        return -(log_probs.exp() * log_probs).sum(-1)
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        action = action.reshape(action.shape[:-1] + self.space.shape)
+        return (action + self.start).astype(self.space.dtype)
+
+
+# <<< shared: categorical
+# >>> shared: gaussian
+class Gaussian(nn.Module):
+    """A policy over Box actions. The actor gives the mean; the log std is learned, and the same in every state."""
+
+    def __init__(self, space: gym.Space) -> None:
+        super().__init__()
+        self.to_env = ActionScaler(space)
+        self.size = gym.spaces.flatdim(space)  # how many outputs the actor needs
+        self.log_std = nn.Parameter(torch.full((self.size,), -0.5))
+
+    def mode(self, mean: Tensor) -> Tensor:
+        return mean
+
+    def sample(self, mean: Tensor) -> Tensor:
+        return mean.addcmul(self.log_std.exp(), torch.randn_like(mean))  # mean + std * noise
+
+    def log_prob(self, mean: Tensor, action: Tensor) -> Tensor:
+        noise = (action - mean) * (-self.log_std).exp()
+        return -0.5 * (noise * noise).sum(-1) - (self.log_std.sum() + self.size * 0.5 * math.log(2 * math.pi))
+
+    def entropy(self, mean: Tensor) -> Tensor:
+        return self.log_std.sum() + self.size * 0.5 * math.log(2 * math.pi * math.e)
+
+
+# <<< shared: gaussian
+
+
+class Group(NamedTuple):
+    """Agents with equal spaces. Each array has a row for each member: its columns in the team's observation."""
+
+    members: list[Any]
+    action_space: Any
+    mask: np.ndarray  # 1 for each legal action
+    present: np.ndarray  # 0 if it has left or is still to come, and then so is all that it sees
+    own: np.ndarray  # what it sees
+
+
+class View(nn.Module):
+    """A network's inputs, (..., members, size): some columns, standardised, and a one-hot id to tell members apart."""
+
+    def __init__(self, columns: np.ndarray, args: Args) -> None:
+        super().__init__()
+        self.columns = columns
+        self.size = sum(columns.shape)
+        self.normalizer = Normalizer(columns.shape[1], args.norm_obs)
+
+    def forward(self, obs: np.ndarray) -> np.ndarray:
+        seen = self.normalizer.as_trained(obs[..., self.columns])
+        ids = np.eye(len(self.columns))
+        return np.concatenate([seen, np.broadcast_to(ids, (*seen.shape[:-1], len(ids)))], -1)
+
+
+class Learner(nn.Module):
+    """The actor and the critic that a group shares."""
+
+    def __init__(self, group: Group, state_columns: np.ndarray, args: Args) -> None:
+        super().__init__()
+        self.group = group
+        self.policy = (Gaussian if isinstance(group.action_space, Box) else Categorical)(group.action_space)
+        central = np.tile(state_columns, (len(group.members), 1))
+        self.actor_view = View(group.own, args)
+        self.critic_view = View(central if args.central_critic else np.column_stack([group.present, group.own]), args)
+        self.actor = mlp(self.actor_view.size, args.hidden_size, self.policy.size, 0.01)
+        self.critic = mlp(self.critic_view.size, args.hidden_size, 1, 0.01)  # a large start would drown a rare reward
+        self.returns = Normalizer(1, args.norm_value)
+
+    def output(self, seen: Tensor, mask: Tensor) -> Tensor:
+        """An illegal action's logit is not minus infinity, which would make the entropy 0 * infinity."""
+        return self.actor(seen).masked_fill(mask == 0, -1e30)
+
+    @torch.no_grad()
+    def choose(self, obs: np.ndarray, explore: bool) -> np.ndarray:
+        output = self.output(*all_to_torch([self.actor_view(obs), obs[..., self.group.mask]], self))
+        return (self.policy.sample(output) if explore else self.policy.mode(output)).cpu().numpy()
+
+    @torch.no_grad()
+    def value(self, obs: np.ndarray) -> np.ndarray:
+        """The team's return to come, as each member's critic has it, in the env's own unit."""
+        output = self.critic(to_torch(self.critic_view(obs), self)).squeeze(-1).cpu().numpy()
+        return self.returns.mean + self.returns.std * output
+
+
+class Agent(nn.Module):
+    def __init__(self, env: Any, args: Args) -> None:
+        super().__init__()
+        team = env.unwrapped
+        self.learners: Any = nn.ModuleList(Learner(group, team.state_columns, args) for group in team.groups)
+
+    def to_env(self, actions: list[np.ndarray]) -> np.ndarray:
+        """From each group's actions, (..., members, size), all agents' side by side."""
+        pairs = zip(self.learners, actions, strict=True)
+        return np.concatenate([own.policy.to_env(x).reshape(*x.shape[:-2], -1) for own, x in pairs], -1, dtype=float)
+
+    def act(self, obs: np.ndarray) -> np.ndarray:
+        """The env's action for the env's observation, without exploration."""
+        return self.to_env([learner.choose(obs, explore=False) for learner in self.learners])
+
+
+class Rollout(NamedTuple):  # of one group. Each field is (num_steps, num_envs, ...), and only the action is its own
+    obs: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_obs: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class Batch(NamedTuple):  # a row for each member in each step
+    seen: Tensor  # by the actor
+    mask: Tensor
+    state: Tensor  # what the critic sees
+    action: Tensor
+    advantage: Tensor
+    target: Tensor
+    weight: Tensor  # 0 for an absent member; its mean is 1
+    log_prob: Tensor  # from before the gradient steps
+
+
+def gae(rollout: Rollout, value: np.ndarray, next_value: np.ndarray, gamma: float, gae_lambda: float) -> np.ndarray:
+    """Generalised advantage estimation: a discounted sum of the TD errors in the rest of the episode."""
+    advantage = rollout.reward + gamma * next_value * ~rollout.terminated - value  # a time limit is not a death
+    carry = gamma * gae_lambda * ~(rollout.terminated | rollout.truncated)  # but both end the sum
+    for t in reversed(range(len(advantage) - 1)):
+        advantage[t] += carry[t] * advantage[t + 1]
+    return advantage
+
+
+def clipped_policy_loss(ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """A pessimistic bound: a ratio beyond 1 +- clip can make the objective worse, but never better."""
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+
+
+def approx_kl(ratio: Tensor) -> Tensor:
+    """An unbiased estimate of KL(old policy, new policy) that is never negative."""
+    return (ratio - 1 - ratio.clamp(min=1e-30).log()).mean()
+
+
+def explained_variance(value: Tensor, target: Tensor) -> Tensor:
+    return 1 - (target - value).var(correction=0) / (target.var(correction=0) + 1e-8)
+
+
+def ppo_loss(agent: Learner, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """An absent member has no action to judge. Its critic learns on, so what the team gains later is credited to it."""
+    output = agent.output(batch.seen, batch.mask)
+    ratio = (agent.policy.log_prob(output, batch.action) - batch.log_prob).exp()
+    policy_loss = clipped_policy_loss(ratio, batch.weight * batch.advantage, args.clip_coef)
+    entropy = (batch.weight * agent.policy.entropy(output)).mean()
+    value_loss = F.mse_loss(agent.critic(batch.state).squeeze(-1), batch.target)
+    loss = policy_loss - args.ent_coef * entropy + value_loss
+    return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+
+def collect(agent: Agent, envs: "Envs", args: Args) -> list[Rollout]:
+    steps: list[list] = [[] for _ in agent.learners]
+    for _ in range(args.num_steps):
+        obs = envs.obs
+        actions = [learner.choose(obs, explore=True) for learner in agent.learners]
+        next_obs, reward, terminated, truncated = envs.step(agent.to_env(actions))
+        for own, action in zip(steps, actions, strict=True):
+            own.append((obs, action, reward[:, None], next_obs, terminated[:, None], truncated[:, None]))
+    return [Rollout(*map(np.array, zip(*own, strict=True))) for own in steps]
+
+
+@torch.no_grad()
+def prepare(agent: Learner, rollout: Rollout, present: np.ndarray, args: Args) -> tuple[Batch, Tensor]:
+    """The rows to learn from, and how much of their targets' variance the critic explains."""
+    value = agent.value(rollout.obs)
+    advantage = gae(rollout, value, agent.value(rollout.next_obs), args.gamma, args.gae_lambda)
+    target = value + advantage
+    explained = explained_variance(torch.tensor(value), torch.tensor(target))
+    agent.returns.update(target)
+    target = (target - agent.returns.mean) / (agent.returns.std + 1e-8)
+    advantage = (advantage - advantage[present].mean()) / (advantage[present].std() + 1e-8)
+    inputs = agent.actor_view(rollout.obs), rollout.obs[..., agent.group.mask], agent.critic_view(rollout.obs)
+    arrays = *inputs, rollout.action, advantage, target, present / present.mean()
+    seen, mask, state, action, *rest = (column.flatten(0, 2) for column in all_to_torch(arrays, agent))
+    log_prob = agent.policy.log_prob(agent.output(seen, mask), action)
+    return Batch._make([seen, mask, state, action, *rest, log_prob]), explained
+
+
+def update(agent: Learner, optimizer: "Minimizer", rollout: Rollout, args: Args) -> dict[str, Tensor]:
+    present = rollout.obs[..., agent.group.present] > 0
+    batch, explained = prepare(agent, rollout, present, args)
+    for _ in range(args.update_epochs):
+        order = torch.randperm(len(batch.seen)).to(batch.seen.device)
+        for minibatch in zip(*(column[order].tensor_split(args.num_minibatches) for column in batch), strict=True):
+            losses = optimizer.minimize(ppo_loss, agent, Batch(*minibatch), args)
+    agent.actor_view.normalizer.update(rollout.obs[..., agent.group.own][present])  # only now, after what we acted on
+    agent.critic_view.normalizer.update(rollout.obs[..., agent.critic_view.columns])
+    with torch.no_grad():
+        log_prob = agent.policy.log_prob(agent.output(batch.seen, batch.mask), batch.action)
+    ratio = (log_prob - batch.log_prob).exp()[batch.weight > 0]
+    clipfrac = ((ratio - 1).abs() > args.clip_coef).float().mean()
+    return losses | {"approx_kl": approx_kl(ratio), "clipfrac": clipfrac, "explained_variance": explained}
+
+
+def train(args: Args, options: "Options | None" = None) -> Agent:
+    with Run(args, options or Options()) as run:
+        too_small = "A minibatch needs 2 or more steps. Lower --num-minibatches, or raise --num-steps."
+        require(args.num_envs * args.num_steps >= 2 * args.num_minibatches, too_small)
+        agent = Agent(run.eval_env, args).to(run.device)
+        adam = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
+        optimizer = Minimizer(adam, run, args.max_grad_norm)
+        envs = Envs(run, GameRecorder)
+        run.begin(agent=agent, optimizer=optimizer, envs=envs)
+
+        while not run.finished:
+            figures = []
+            for learner, rollout in zip(agent.learners, collect(agent, envs, args), strict=True):
+                if rollout.obs[..., learner.group.present].any():
+                    figures.append(update(learner, optimizer, rollout, args))
+            run.end_iteration({name: sum(own[name] for own in figures) / len(figures) for name in figures[0]})
+    return agent
+
+
+# ==== The algorithm ends here. Next is what it stands on. A marked block is the same in every script that has it ====
+# >>> shared: minimizer
+class Minimizer:  # `minimize(loss_fn, *inputs)` takes a gradient step, and returns the figures beside `loss_fn`'s loss
+    def __init__(self, optimizer: Any, run: "Run", max_grad_norm: float = 0.0, compilable: bool = True) -> None:
+        self.optimizer = optimizer
+        self.state_dict = optimizer.state_dict
+        self.max_grad_norm = max_grad_norm
+        self.params = [param for group in optimizer.param_groups for param in group["params"] if param.requires_grad]
+        self.differentiate = run.compile(self.backward) if compilable else self.backward
+
+    def backward(self, loss_fn: Callable, *inputs: Any) -> dict[str, Tensor]:
+        loss, figures = loss_fn(*inputs)
+        loss.backward(inputs=self.params)
+        if self.max_grad_norm:
+            grads = [param.grad for param in self.params if param.grad is not None]
+            norm = torch.cat([grad.flatten() for grad in grads]).norm()
+            torch._foreach_mul_(grads, (self.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        return {name: value.detach() for name, value in figures.items()}
+
+    def minimize(self, loss_fn: Callable, *inputs: Any) -> dict[str, Tensor]:
+        self.optimizer.zero_grad()
+        figures = self.differentiate(loss_fn, *inputs)
+        torch.set_flush_denormal(True)  # a dead ReLU's momentum decays to under 1e-38, where Intel CPUs are slow
+        self.optimizer.step()
+        torch.set_flush_denormal(False)
+        return figures
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(copy.deepcopy(state))  # a copy lets go of the checkpoint's file
+
+
+# <<< shared: minimizer
+# >>> shared: normalizer
+class Normalizer(nn.Module):
+    """Standardises with a running mean and variance. A Module, so that it is saved with the Agent that needs it."""
+
+    PRIOR = 1e-4  # the weight of a made-up first sample, which stands in until there is data
+
+    def __init__(self, size: int, enabled: bool = True) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.count = self.PRIOR
+        self.mean = np.zeros(size)
+        self.std = np.ones(size)
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        return ((x - self.mean) / (self.std + 1e-4)).clip(-10, 10) if self.enabled else x
+
+    def as_trained(self, x: np.ndarray) -> np.ndarray:
+        """For acting. Loaded weights that came without statistics were trained on raw inputs, whatever the flag."""
+        return self(x) if self.count > self.PRIOR else x
+
+    def update(self, batch: np.ndarray) -> None:
+        if not self.enabled:
+            return
+        batch = batch.reshape(-1, len(self.mean)).astype(np.float64)
+        batch_mean = batch.mean(0)
+        if self.count == self.PRIOR:  # far from the data, the made-up sample would inflate the variance for ever
+            self.mean = np.where(abs(batch_mean) > 255, batch_mean, self.mean)
+        self.count += len(batch)
+        share = len(batch) / self.count
+        shift = batch_mean - self.mean
+        self.mean = self.mean + share * shift
+        self.std = np.sqrt((1 - share) * (self.std**2 + share * shift**2) + share * batch.var(0))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(np.stack([np.full_like(self.mean, self.count), self.mean, self.std]))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        counts, self.mean, self.std = state.cpu().numpy().copy()
+        self.count = float(counts[0])
+        self.enabled = self.enabled or self.count > self.PRIOR  # weights that came with statistics need them
+
+
+# <<< shared: normalizer
+# >>> shared: action scaler
+class ActionScaler:
+    """Maps the agent's flat actions onto a Box: [-1, 1] becomes each dimension's own range, if it has one."""
+
+    def __init__(self, space: Any) -> None:
+        remedy = "Try ppo_discrete.py, with --env-wrappers plainrl.benchmark.wrappers:MultiDiscreteActions if need be."
+        require(isinstance(space, Box) and space.low.dtype.kind == "f", f"Cannot act in {space}.\n{remedy}")
+        self.space = space
+        self.bounded = (space.low > np.float64(-1e30)) & (space.high < np.float64(1e30))
+        low = np.where(self.bounded, space.low, -1.0)
+        high = np.where(self.bounded, space.high, 1.0)
+        self.center = (high + low) / 2
+        self.radius = (high - low) / 2
+
+    def __call__(self, action: np.ndarray) -> np.ndarray:
+        action = self.center + self.radius * action.reshape(action.shape[:-1] + self.space.shape)
+        return action.clip(self.space.low, self.space.high).astype(self.space.dtype)
+
+
+# <<< shared: action scaler
+# >>> shared: team env
+def make_env(args: Args, **kwargs: Any) -> gym.Env:
+    """The team as one Gymnasium env. PettingZoo's --env-wrappers go inside it. Keywords go to the user's env."""
+
+    def make_team(**keywords: Any) -> Team:
+        if isinstance(source, str):
+            game: Any = gym.make(source, disable_env_checker=True, **keywords)  # it objects to a list of rewards
+        else:
+            game = cast(Callable, source.entry_point)(**keywords)
+        game = TupleGame(game) if isinstance(getattr(game, "action_space", None), gym.spaces.Tuple) else game
+        return Team(*wrap_game(game, name_of(args.env_id), inner), args)
+
+    source = find_env(args.env_id)
+    inner = list(itertools.takewhile(wraps_agents, args.env_wrappers))
+    env_id: Any = make_team
+    try:
+        env = gym_make(replace(args, env_id=env_id, env_wrappers=args.env_wrappers[len(inner) :]), **kwargs)
+    except RunError as error:
+        raise RunError(str(error).replace(name_of(make_team), name_of(args.env_id))) from error
+    require(isinstance(env, gym.Env), "Name a PettingZoo wrapper by its class, first in --env-wrappers.")
+    return env
+
+
+def wraps_agents(word: Any) -> bool:
+    """Whether a word of --env-wrappers is SuperSuit's, or a class that is not Gymnasium's kind, or just keywords."""
+    name = "" if isinstance(word, dict) else name_of(word).partition("{")[0].strip(" :=")
+    with failing(f"Cannot apply {name}", ImportError, AttributeError, ValueError):
+        wrapper = word if callable(word) or not name else pkgutil.resolve_name(name)
+    return not name or name.startswith("supersuit") or (inspect.isclass(wrapper) and not issubclass(wrapper, gym.Env))
+
+
+class TupleGame:
+    """A Gymnasium env with a Tuple of observations and of actions, as a PettingZoo parallel env."""
+
+    def __init__(self, env: Any) -> None:
+        problem = f"Each agent needs an observation of its own, in a Tuple, and the env shows {env.observation_space}."
+        require(isinstance(env.observation_space, gym.spaces.Tuple), problem)
+        self.env = env
+        self.agents = self.possible_agents = list(range(len(env.action_space)))
+        self.observation_space = env.observation_space.__getitem__
+        self.action_space = env.action_space.__getitem__
+
+    def share(self, info: dict[str, Any]) -> dict[int, dict]:
+        return {i: info | {"action_mask": mask} for i, mask in enumerate(info.get("action_mask", []))} or {0: info}
+
+    def reset(self, seed: int | None, options: Any = None) -> tuple[dict, dict]:
+        observations, info = self.env.reset(seed=seed)
+        return dict(enumerate(observations)), self.share(info)
+
+    def step(self, actions: dict[int, Any]) -> tuple[dict, ...]:
+        observations, reward, terminated, truncated, info = self.env.step(tuple(actions[i] for i in self.agents))
+        is_over = np.full(len(actions), np.logical_or(terminated, truncated).all())  # till then, it needs every action
+        endings = (dict(enumerate(np.logical_and(ended, is_over))) for ended in (terminated, truncated))
+        return dict(enumerate(observations)), {0: np.sum(reward)}, *endings, self.share(info)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
+# <<< shared: team env
+class Team(gym.Env):
+    """All agents as one. It shows the state if there is one, and for each agent its mask, presence and observation."""
+
+    def __init__(self, game: Any, game_wrappers: list[Any], args: Args) -> None:
+        self.game = game
+        self.game_wrappers = game_wrappers
+        self.metadata = {"render_modes": [], "render_fps": 30} | getattr(game, "metadata", {})
+        self.render_mode = getattr(game, "render_mode", None)
+        self.state_space: Any = getattr(game, "state_space", None)
+        self.state_size = gym.spaces.flatdim(self.state_space) if self.state_space is not None else 0
+        self.spaces = {x: (game.observation_space(x), game.action_space(x)) for x in game.possible_agents}
+        self.choices: dict[Any, list[int]] = {}  # that a member's mask covers
+        self.groups: list[Group] = []
+        size = self.state_size
+        for first, (sees, does) in self.spaces.items():
+            if first not in self.choices:
+                members = [member for member, spaces in self.spaces.items() if spaces == (sees, does)]
+                choices = [1] * gym.spaces.flatdim(does) if isinstance(does, Box) else Categorical(does).choices
+                self.choices |= dict.fromkeys(members, choices)
+                width = sum(choices) + 1 + gym.spaces.flatdim(sees)
+                columns = size + np.arange(len(members) * width).reshape(-1, width)
+                mask, present, own = np.split(columns, [sum(choices), sum(choices) + 1], 1)
+                self.groups.append(Group(members, does, mask, present.ravel(), own))
+                size += columns.size
+        all_seen = np.concatenate([np.append(group.present, group.own) for group in self.groups])
+        self.state_columns = np.arange(self.state_size) if self.state_size else all_seen
+        self.action_ends = np.cumsum([math.prod(self.spaces[member][1].shape) for member in self.choices])
+        self.observation_space = Box(-np.inf, np.inf, (size,))
+        self.action_space = Box(-np.inf, np.inf, (self.action_ends[-1],), np.float64)  # discrete ones too, as numbers
+
+    def pack(self, observations: dict[Any, Any], infos: dict[Any, Any], present: set[Any]) -> np.ndarray:
+        parts: list[Any] = [gym.spaces.flatten(self.state_space, self.game.state())] if self.state_size else []
+        for member, choices in self.choices.items():
+            sees = self.spaces[member][0]
+            is_there = member in present
+            mask = read_mask(member, choices, observations.get(member), infos.get(member), member in self.acting)
+            seen = gym.spaces.flatten(sees, observations[member]) if is_there else np.zeros(gym.spaces.flatdim(sees))
+            parts += [mask, [is_there], seen]
+        return np.concatenate(parts, dtype=np.float32)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        observations, infos = self.game.reset(seed=seed)
+        self.acting = set(self.game.agents)
+        return self.pack(observations, infos, self.acting), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        actions = {}
+        for member, own in zip(self.choices, np.split(action, self.action_ends[:-1]), strict=True):
+            space = self.spaces[member][1]
+            if member in self.acting:
+                typed = own.astype(space.dtype).reshape(space.shape)
+                actions[member] = typed.item() if isinstance(space, Discrete) else typed
+        observations, rewards, terminations, truncations, infos = self.game.step(actions)
+        cut = {member for member in actions if truncations.get(member) and not terminations.get(member)}
+        self.acting = set(self.game.agents) - cut - {member for member in actions if terminations.get(member)}
+        obs = self.pack(observations, infos, self.acting or cut & observations.keys())  # the cut would have played on
+        info = {key: value for own in infos.values() if isinstance(own, dict) for key, value in own.items()}
+        return obs, float(sum(rewards.values())), not (self.acting or cut), bool(cut) and not self.acting, info
+
+    def render(self) -> Any:
+        return self.game.render()
+
+    def close(self) -> None:
+        self.game.close()
+
+
+# >>> shared: user env
+def gym_make(args: Args, **kwargs: Any) -> gym.Env:  # the user's env, in its --env-wrappers
+    warnings.filterwarnings("ignore", ".*is out of date|compiler attribute")  # published scores are on older versions
+    if "mujoco" in sys.modules:  # it has warned about the first env's model file, and would for every other
+        sys.modules["mujoco"].set_mju_user_warning(warnings.warn)
+    with failing(f"Cannot make {name_of(args.env_id)}", gym.error.Error, ImportError, TypeError):
+        env = gym.make(find_env(args.env_id), **from_json(args.env_kwargs) | kwargs)
+    return apply_wrappers(env, args.env_wrappers)
+
+
+def find_env(env_id: Any) -> str | EnvSpec:
+    sys.path[:0] = {os.getcwd()} - set(sys.path)  # the module may lie in the current folder
+    if match := re.fullmatch(r"([\w.]+:)([\w.]+)", str(env_id)):
+        with failing(f"Cannot import {env_id}", ImportError, AttributeError):
+            pkgutil.resolve_name(match[1])  # the module may register the name as an id
+            ids = [spec.name for spec in gym.registry.values() if not str(spec.entry_point).startswith("gymnasium.")]
+            env_id = env_id if match[2] in ids else pkgutil.resolve_name(env_id)
+    return EnvSpec("Unregistered", env_id) if callable(env_id) else env_id
+
+
+def apply_wrappers(env: Any, words: Sequence[Any]) -> Any:
+    """A word is a wrapper or its module:name. Keywords follow it as a JSON object, in the same word or the next."""
+    texts = [json.dumps(to_json(word)) if isinstance(word, dict) else name_of(word) for word in words]
+    for word, previous, text, following in zip(words, ["}", *texts], texts, [*texts[1:], ""], strict=False):
+        name, brace, rest = (text + following if following.startswith("{") else text).partition("{")
+        if name or previous.endswith("}"):  # or else this word is the keywords of the one before
+            with failing(f"Cannot apply {text}", ImportError, AttributeError, TypeError, ValueError, AssertionError):
+                wrapper = word if callable(word) else pkgutil.resolve_name(name.strip(" :="))
+                env = wrapper(env, **from_json(parse_json(brace + rest or "{}")))
+    return env
+
+
+def wrappers_of(env: Any) -> list[Any]:
+    return [env, *wrappers_of(env.env)] if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper) else []
+
+
+# <<< shared: user env
+# >>> shared: envs
+class Recorder(gym.Wrapper):
+    """One training env. Few simulators can be saved, but an episode can be played again from its seed and actions."""
+
+    def __init__(self, args: Args, index: int, learner: int | None = None, registry: Any = ()) -> None:
+        gym.registry.update(registry)  # a spawned worker has not seen what the learner's process registered
+        self.args = args
+        self.index = index
+        self.episode = 0
+        self.is_worker = learner not in (None, os.getpid())
+        for stop in STOP_SIGNALS if self.is_worker else []:  # a worker must outlive a signal, to hand over its episode
+            signal.signal(stop, signal.SIG_IGN)
+        shaping: list[Any] = [self.add_train_wrappers] if args.train_wrappers else []
+        with seed_all(stream_seed(args.seed, "worker", index)):
+            super().__init__(make_env(replace(args, env_wrappers=[*args.env_wrappers, *shaping])))
+        others = [wrapper for wrapper in wrappers_of(self.env) if not hasattr(wrapper, "stateless")]
+        self.wrappers = [x for x in others if hasattr(x, "return_rms") or not x.__module__.startswith("gymnasium.")]
+
+    def add_train_wrappers(self, env: gym.Env) -> gym.Env:
+        counted = gym.wrappers.RecordEpisodeStatistics(env, stats_key="unshaped")  # the env's own rewards are logged
+        vars(counted)["own_return"] = lambda: counted.episode_returns  # a user's wrapper may have that name too
+        shaped = apply_wrappers(counted, self.args.train_wrappers)
+        seen = [(x.observation_space, x.action_space, x.has_wrapper_attr("obs_rms")) for x in (env, shaped)]
+        require(seen[0] == seen[1], "Evaluation must see and act as training does. Use --env-wrappers or --norm-obs.")
+        return shaped
+
+    def restart(self) -> np.ndarray:
+        self.episode += 1
+        self.actions = deque[Any](maxlen=30_000)  # an endless episode must not fill the memory
+        self.total = 0.0
+        self.length = 0
+        self.carried = [dict(pickled_attributes(wrapper)) for wrapper in self.wrappers]  # such as a curriculum's stage
+        seed = stream_seed(self.args.seed, "train", self.index, self.episode)
+        if self.is_worker:  # forked processes would all draw the same from np.random
+            seed_all(seed)
+        self.obs, self.info = self.reset(seed=seed)
+        return self.obs
+
+    def advance(self, actions: Any) -> tuple:  # an episode that ends is restarted at once
+        action = actions[self.index % len(actions)]  # a worker is sent those of all envs
+        self.actions.append(action.tolist())
+        self.obs, reward, terminated, truncated, self.info = self.step(action)
+        reward = float(np.asarray(reward).item())
+        self.total += reward
+        self.length += 1
+        if not (terminated or truncated):
+            return self.obs, self.obs, reward, False, False, self.info
+        last_obs = np.copy(self.obs)  # the env may reuse its array
+        self.info.pop("unshaped", None)  # or its dict
+        own_return = self.get_wrapper_attr("own_return")() if self.args.train_wrappers else self.total
+        info = self.info | {"episodic_return": own_return, "episodic_length": self.length}
+        return self.restart(), last_obs, reward, bool(terminated), bool(truncated), info
+
+    def record(self) -> dict[str, Any]:
+        outcome = [self.episode, self.length, self.total, zlib.crc32(np.asarray(self.obs).tobytes())]
+        return {"actions": list(self.actions), "outcome": outcome, "carried": self.carried}
+
+    def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
+        record = records[self.index]
+        self.episode = record["outcome"][0] - 1
+        for wrapper, saved in zip(self.wrappers, record.get("carried", []), strict=False):
+            for name, blob in saved.items() - set(pickled_attributes(wrapper)):
+                setattr(wrapper, name, pickle.loads(blob))
+        self.restart()
+        for action in np.array(record["actions"], self.action_space.dtype):
+            self.advance([action])
+        if self.record()["outcome"] != record["outcome"]:
+            warn("an episode in progress was too long to replay, or came out differently. A fresh one starts.")
+            self.restart()
+        return self.obs
+
+
+def pickled_attributes(wrapper: gym.Wrapper) -> Iterator[tuple[str, bytes]]:
+    borrowed = [id(x) for x in vars(wrapper.unwrapped).values() if not isinstance(x, int | float | str | None)]
+    for name, value in vars(wrapper).items():
+        try:
+            if not (isinstance(value, gym.Env | gym.Space) or inspect.isroutine(value) or id(value) in borrowed):
+                yield name, pickle.dumps(value)
+        except Exception as error:
+            warn(f"resuming this run would reset {type(wrapper).__name__}.{name}, which cannot be saved: {error}")
+
+
+class Envs:  # side by side; `obs` is what to act on next, and `first` marks where it begins an episode
+    def __init__(self, run: "Run", recorder: type[Recorder] = Recorder, indices: range | None = None) -> None:
+        self.run = run
+        indices = indices or range(run.args.num_envs)
+        self.local = [run.enter_context(recorder(run.args, index)) for index in indices if not run.options.async_envs]
+        if not self.local:
+            makers = [functools.partial(recorder, run.args, index, os.getpid(), gym.registry) for index in indices]
+            gc.collect()  # a forked worker that frees its parent's garbage may crash
+            self.workers = gym.vector.AsyncVectorEnv(makers, shared_memory=False)
+            run.push(self.end_workers)
+        self.restart()
+
+    def each(self, method: str, *inputs: Any) -> list[Any]:
+        if self.local:  # a plain loop is faster than SyncVectorEnv
+            return [getattr(recorder, method)(*inputs) for recorder in self.local]
+        with failing("A worker died, as its env crashed or memory ran out", EOFError, ConnectionError, status=1):
+            return list(self.workers.call(method, *inputs))
+
+    @property
+    def current_infos(self) -> list[dict[str, Any]]:
+        return self.each("get_wrapper_attr", "info")
+
+    def restart(self) -> None:
+        self.obs = np.array(self.each("restart"), self.run.eval_env.observation_space.dtype)
+        self.first = np.ones(len(self.obs), bool)
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Returns next_obs, reward, terminated, truncated. Where an episode ended, next_obs is its true last one."""
+        self.run.require_finite("The env's observation", self.obs)
+        self.run.step += len(action)
+        self.run.require_finite("The policy's action", action)
+        obs, outcomes, *columns, self.infos = zip(*self.each("advance", action), strict=True)
+        next_obs = np.array(outcomes, self.obs.dtype)
+        reward, terminated, truncated = map(np.array, columns)
+        self.run.require_finite("The env's observation", next_obs)
+        self.run.require_finite("The env's reward", reward)
+        self.obs = np.array(obs, self.obs.dtype)
+        self.first = terminated | truncated
+        for index in self.first.nonzero()[0]:
+            self.run.log_episodes("charts", [self.infos[index]], "episodic_return", "episodic_length")
+        return next_obs, reward, terminated, truncated
+
+    def end_workers(self, kind: Any, error: Any, trace: Any) -> None:
+        self.workers.closed = kind not in (None, Interrupted)  # after a crash or a second Ctrl-C, one may never answer
+        self.workers.close()
+        for process in self.workers.processes:
+            process.kill()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"records": self.each("record")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.obs = np.array(self.each("replay", state["records"]), self.obs.dtype)
+        self.first = np.equal(self.each("get_wrapper_attr", "length"), 0)
+
+
+# <<< shared: envs
+# >>> shared: parallel env
+def wrap_game(game: Any, name: str, words: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """A PettingZoo parallel env in its wrappers, and those of them whose attributes a checkpoint must hold."""
+    if hasattr(game, "agent_iter"):
+        remedy = " Name parallel_env and not env." if getattr(game, "metadata", {}).get("is_parallelizable") else ""
+        raise RunError(f"The agents of {name} take turns, and games of turns are not supported.{remedy}")
+    require(callable(getattr(game, "action_space", None)), f"{name} is not a PettingZoo parallel env: try dqn.py.")
+    require(getattr(game, "possible_agents", None), f"{name} needs possible_agents: a list of all that may ever act.")
+    layers = [apply_wrappers(game, words)]
+    while layers[-1] is not game and "env" in vars(layers[-1]):
+        layers.append(layers[-1].env)
+    return layers[0], [x for x in layers[:-1] if not x.__module__.startswith(("pettingzoo.", "supersuit."))]
+
+
+def read_mask(member: Any, choices: list[int], obs: Any, info: Any, is_acting: bool) -> np.ndarray:
+    """For each option of each of an agent's choices, whether it is legal. With no "action_mask", all are."""
+    masks = [part["action_mask"] for part in (info, obs) if isinstance(part, dict) and "action_mask" in part]
+    if masks:
+        mask = np.ravel(np.hstack(masks[0]) if isinstance(masks[0], tuple | list) else masks[0])
+        is_valid = mask.size == sum(choices) and ((mask == 0) | (mask == 1)).all()
+        require(is_valid, f"The action_mask of {member} must have {sum(choices)} entries: 1 if legal, and 0 if not.")
+        if np.maximum.reduceat(mask, np.cumsum(choices) - choices).all():
+            return mask
+        require(not is_acting, f"The action_mask of {member} leaves no legal action. Add an action that passes.")
+    return np.ones(sum(choices))
+
+
+class GameRecorder(Recorder):
+    """Carries the attributes of PettingZoo wrappers across a resume too."""
+
+    def attributes(self, wrapper: Any) -> dict[str, bytes]:
+        twin = type(type(wrapper).__name__, (), {"unwrapped": getattr(wrapper, "unwrapped", self)})()  # with no env
+        vars(twin).update({name: x for name, x in vars(wrapper).items() if not hasattr(x, "possible_agents")})
+        return dict(pickled_attributes(twin))
+
+    def restart(self) -> np.ndarray:
+        carried = [*map(self.attributes, self.get_wrapper_attr("game_wrappers"))]
+        super().restart()
+        self.carried += carried
+        return self.obs
+
+    def replay(self, records: list[dict[str, Any]]) -> np.ndarray:
+        carried = records[self.index].get("carried", [])[len(self.wrappers) :]
+        for wrapper, saved in zip(self.get_wrapper_attr("game_wrappers"), carried, strict=False):
+            vars(wrapper).update({key: pickle.loads(x) for key, x in saved.items() - self.attributes(wrapper).items()})
+        return super().replay(records)
+
+
+# <<< shared: parallel env
+# ==== The run: options, logs, evaluation, checkpoints and the command line. Nothing here learns ====
+ALGORITHM = "mappo"
+EVAL_EVERY = 20_000
+CHECKPOINT_EVERY = 100_000
+ASYNC_ENVS = False
+# >>> shared: run
+VERSION = "0.2.0"  # of the PlainRL that this script came from
+CHECKPOINT_SECONDS = 120  # a slow env may take days to reach --checkpoint-every
+SCRIPT = globals().get("__file__")  # None where this was pasted into a notebook's cell
+STOP_SIGNALS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1")]
+
+
+@dataclass
+class Options:
+    """How the run is carried out and watched. These may change when a run is resumed."""
+
+    run_dir: str | None = None  # the run's folder; a run that is already there is resumed
+    exp_name: str = Path(SCRIPT or ALGORITHM).stem  # the label of this variant
+    eval_every: Natural = EVAL_EVERY  # steps between evaluations; 0: only at the end
+    eval_episodes: Annotated[int, 0, 1_000_000] = 10  # episodes in each evaluation; 0: none
+    eval_max_steps: Natural = 0  # where evaluation cuts an episode that has no time limit; 0: only if it seems endless
+    stop_return: float | None = None  # end the run once an evaluation reaches this mean return
+    checkpoint_every: Natural = CHECKPOINT_EVERY  # most steps between checkpoints; 0: only when the run stops
+    async_envs: bool = ASYNC_ENVS  # step the envs in worker processes
+    device: str = "auto"  # auto, cpu, cuda, cuda:1 or mps
+    threads: Annotated[int, 1, 1024] = 1  # torch's CPU threads
+    compile: bool = False  # use torch.compile, which needs a C++ compiler
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = "plainrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team
+    log_info: list[str] = field(default_factory=lambda: ["success", "is_success"])  # keys of an episode's last info
+
+
+class RunError(Exception):  # it ends a run with a message, and the command line with this exit status
+    def __init__(self, message: str, status: int = 2) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Diverged(RunError): ...  # a NaN or an infinity ended the run
+
+
+class Interrupted(RunError): ...  # a signal ended the run, which was saved first
+
+
+def require(condition: Any, message: str, status: int = 2) -> None:
+    if not condition:
+        raise RunError(message, status)
+
+
+@contextlib.contextmanager
+def failing(problem: str, *kinds: type[Exception], status: int = 2) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise RunError(f"{problem}: {' '.join(str(error).split())[:400] or repr(error)}", status) from error
+
+
+def say(message: str, stream: Any = None) -> bool:  # returns whether the reader of a pipe has left
+    try:
+        with tqdm.external_write_mode():
+            print(message, file=stream, flush=True)
+    except OSError as error:  # neither that nor a closed terminal may end a run unsaved
+        os.dup2(os.open(os.devnull, os.O_WRONLY), (stream or sys.stdout).fileno())
+        return isinstance(error, BrokenPipeError)
+    return False
+
+
+@functools.cache  # each only once in a run
+def warn(message: str) -> None:
+    say(f"Warning: {message}", sys.stderr)
+
+
+def to_torch(array: np.ndarray, module: nn.Module) -> Tensor:  # a copy, on the module's device
+    dtype = array.dtype if array.dtype.kind in "iu" else np.float32  # integers, such as pixels, keep their type
+    if "first_parameter" not in vars(module):  # finding it each time would cost as much as a small layer
+        vars(module)["first_parameter"] = next(module.parameters())
+    return torch.from_numpy(array.astype(dtype)).to(vars(module)["first_parameter"].device)
+
+
+def all_to_torch(arrays: Sequence[np.ndarray], module: nn.Module) -> list[Tensor]:
+    return [to_torch(array, module) for array in arrays]
+
+
+def stream_seed(*names: int | str) -> int:  # with `seed + index`, neighbouring runs would share their envs
+    return int.from_bytes(hashlib.sha256(" ".join(map(str, names)).encode()).digest()[:4])
+
+
+def random_state(device: str) -> dict[str, Any]:
+    own = {} if device == "cpu" else {torch.device(device).type: torch.get_device_module(device).get_rng_state(device)}
+    return {"python": random.getstate(), "numpy": np.random.get_state(False), "cpu": torch.get_rng_state(), **own}
+
+
+def set_random_state(state: dict[str, Any], device: str) -> None:
+    state = random_state(device) | state  # a checkpoint from another device lacks some
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"].clone())
+    if device != "cpu":
+        torch.get_device_module(device).set_rng_state(state[torch.device(device).type].clone(), device)
+
+
+def seed_all(seed: int, device: str = "cpu") -> contextlib.ExitStack:
+    undo = contextlib.ExitStack()  # in a `with` statement, this gives the global generators back as they were
+    undo.callback(set_random_state, random_state(device), device)
+    random.seed(seed)
+    np.random.seed(seed)
+    (torch.default_generator if device == "cpu" else torch).manual_seed(seed)
+    return undo
+
+
+def portable(state: Any, place: str = "") -> Any:  # so that a file loads anywhere, and without running code
+    if isinstance(state, dict):
+        return {portable(key, place): portable(item, f"{place}/{key}") for key, item in state.items()}
+    if type(state) in (list, tuple, set):
+        return type(state)(portable(item, place) for item in state)
+    if isinstance(state, np.ndarray | Tensor | np.generic):
+        return state.tolist() if isinstance(state, np.generic) or state.dtype == "u4" else torch.as_tensor(state).cpu()
+    require(isinstance(state, int | float | str | bytes | None), f"A checkpoint cannot hold {place}: {type(state)}")
+    return state
+
+
+def save(path: Path, content: dict[str, Any] | str) -> None:
+    draft = path.with_name(f".{path.name}.tmp")  # beside the old file, so that whatever happens one of the two is whole
+    with failing(f"Cannot write {path}", OSError, RuntimeError, status=1), contextlib.ExitStack() as undo:
+        undo.callback(draft.unlink, missing_ok=True)
+        with draft.open("wb") as file:
+            file.write(content.encode()) if isinstance(content, str) else torch.save(portable(content), file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def load(path: Path) -> dict[str, Any]:
+    with failing(f"{path} is missing or damaged", Exception):
+        return torch.load(path, weights_only=True, mmap=True)  # mapped, so a large replay is not in memory twice
+
+
+class Run(contextlib.ExitStack):  # it counts steps, and between iterations logs, evaluates, checkpoints and stops
+    def __init__(self, args: Args, options: Options) -> None:
+        super().__init__()
+        check_flags(args, options)
+        self.args = args
+        self.options = options
+        self.device = {"auto": "cuda" if torch.cuda.is_available() else "cpu"}.get(options.device, options.device)
+        with failing(f"--device {self.device} is not available", Exception):
+            torch.zeros(1, device=self.device).item()
+        torch.set_num_threads(options.threads)
+        warn.cache_clear()
+        self.id = os.urandom(4).hex()
+        name = re.sub(r"[^\w.-]", "_", f"{name_of(args.env_id)[-80:]}__{options.exp_name[:40]}__{args.seed}__{self.id}")
+        self.folder = Path(options.run_dir or f"runs/{name}").expanduser()
+        self.config = read_config(self.folder)
+        vars(args).update({k: v for k, v in self.config.get("added", {}).items() if vars(args)[k] == vars(Args)[k]})
+        for name, new in json_flags(args).items():
+            old = getattr(self.config["flags"][0], name) if self.config and name != "total_timesteps" else new
+            require(old in (new, str(new)), f"--{name.replace('_', '-')} is {old} in {self.folder}, and cannot change.")
+        self.step = self.previous = 0  # now, and when this iteration began
+        self.signal = 0  # one that has asked the run to stop
+        self.last_return = -math.inf
+        self.rows: list[tuple[int, str, str, float]] = []  # that are still to be written
+        self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
+        with seed_all(stream_seed(args.seed, "global"), self.device) as undo, contextlib.ExitStack() as closing:
+            self.eval_env = closing.enter_context(make_env(args))
+            learns = [getattr(x, "update_running_mean", hasattr(x, "obs_rms")) for x in wrappers_of(self.eval_env)]
+            require(self.config or not any(learns), "A normaliser spoils evaluation. Use --norm-obs or --norm-reward.")
+            self.push(undo.pop_all())  # from here on, it is the run's end that gives the generators back
+            if options.eval_episodes:  # or else only the env's spaces are needed, and a robot allows one connection
+                self.push(closing.pop_all())
+
+    @property
+    def finished(self) -> bool:
+        has_won = self.options.stop_return is not None and self.last_return >= self.options.stop_return
+        return has_won or self.step >= self.args.total_timesteps
+
+    @property
+    def new_steps(self) -> range:
+        return range(self.previous + 1, self.step + 1)
+
+    def crossed(self, interval: int) -> bool:
+        return interval > 0 and self.step // interval > self.previous // interval  # in this iteration
+
+    def compile(self, fn: Callable) -> Callable:
+        if not self.options.compile:
+            return fn
+        torch._dynamo.config.trace_autograd_ops = True  # lets `backward` into the graph
+        return torch.compile(fn, dynamic=False, options={"cpp_wrapper": self.device == "cpu", "fallback_random": True})
+
+    def require_finite(self, source: str, values: Any) -> None:
+        if np.count_nonzero(~np.isfinite(values)):  # faster than .any() on small arrays
+            raise Diverged(f"{source} is NaN or infinite at step {self.step}. The last checkpoint stays.", 1)
+
+    def begin(self, **parts: Any) -> None:
+        """Takes the folder. Each part is saved in every checkpoint, and is restored now if there is one."""
+        self.parts = parts
+        self.agent = parts["agent"]
+        self.push(self.hand_over)
+        resuming = (self.folder / "checkpoint.pt").exists() or (self.folder / "metrics.csv").exists()
+        parent = self.start_from(Path(self.args.init_from).expanduser()) if self.args.init_from and not resuming else {}
+        with failing(f"Cannot use {self.folder}", OSError):
+            try:
+                self.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0, fallback_to_soft=False))
+            except OSError as error:  # some cluster file systems cannot lock; a lease runs out when its holder dies
+                require(not isinstance(error, filelock.Timeout), f"{self.folder} is in use by another process.")
+                self.enter_context(filelock.SoftFileLease(self.folder / ".lease", lease_duration=15, timeout=23))
+        seconds = self.restore(load(self.folder / "checkpoint.pt")) if resuming else 0.0
+        self.started = time.monotonic() - seconds
+        self.due = time.monotonic() + CHECKPOINT_SECONDS
+        self.listen()
+        setup = f"on {self.device}, from inputs {self.eval_env.observation_space.shape} to {self.eval_env.action_space}"
+        say(f"{self.folder}: {'already finished' if self.finished else 'training'} at step {self.step:,}, {setup}")
+        if not self.finished:
+            self.write_config(resuming, parent)
+            self.open_logs()
+
+    def hand_over(self, kind: Any, error: Any, trace: Any) -> None:
+        self.agent.run_dir = self.folder
+        self.agent.eval_return = self.last_return if math.isfinite(self.last_return) else None
+        if error:
+            error.agent = self.agent
+
+    def start_from(self, path: Path) -> dict[str, Any]:
+        path = path / "checkpoint.pt" if path.is_dir() else path
+        with failing("--init-from does not fit", RunError, RuntimeError, LookupError, TypeError):
+            saved = load(path)
+            self.agent.load_state_dict(saved["agent"])
+        is_raw = any(getattr(module, "enabled", False) and module.count < 1 for module in self.agent.modules())
+        require(not is_raw, f"{path} was trained on raw observations. Add --no-norm-obs.")
+        if "reward_scaler" in saved.keys() & self.parts.keys() and self.parts["reward_scaler"].spread.enabled:
+            self.parts["reward_scaler"].spread.load_state_dict(saved["reward_scaler"]["spread"])  # the critic's unit
+        return {"path": str(path.resolve()), "step": saved.get("step"), "id": saved.get("id")}
+
+    def listen(self) -> None:
+        def note(number: int, frame: Any) -> None:
+            if self.signal and number == signal.SIGINT and time.monotonic() > self.due + 0.1:  # a launcher may echo one
+                raise KeyboardInterrupt
+            self.signal = number
+            self.due = time.monotonic()
+
+        for stop in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []:
+            if stop.name != "SIGHUP" or signal.getsignal(stop) != signal.SIG_IGN:  # nohup keeps its SIGHUP
+                self.callback(signal.signal, stop, signal.signal(stop, note))
+
+    def write_config(self, resuming: bool, parent: dict[str, Any]) -> None:
+        versions = {package.__name__: package.__version__ for package in (torch, gym, np)}
+        versions |= {"plainrl": VERSION, "python": sys.version.split()[0]}
+        config: dict[str, Any] = {"format": 1, "algorithm": ALGORITHM, "versions": versions}
+        for group, flags in ("args", json_flags(self.args)), ("options", to_json(vars(self.options))):
+            config[group] = {name: flags[name] for name in self.config.get(group, flags)}  # those that script.py knows
+        save(self.folder / "config.json", json.dumps(config, indent=2))
+        source = Path(SCRIPT).read_bytes().decode() if SCRIPT else "".join(inspect.findsource(train)[0])
+        digest = hashlib.sha256((source + json.dumps(config["args"], sort_keys=True)).encode()).hexdigest()
+        with contextlib.suppress(OSError, RuntimeError), (Path.home() / ".plainrl_trusted").open("a") as file:
+            print(digest, file=file)  # tells `plainrl play` that this run's code is yours, and not a stranger's
+        if parent:
+            save(self.folder / "parent.json", json.dumps(parent, indent=2))
+        if not resuming:
+            save(self.folder / "script.py", source)
+            self.checkpoint()
+        elif any(path.read_bytes() != source.encode() for path in self.folder.glob("script.py")):
+            warn(f"this script differs from {self.folder / 'script.py'}, which began the run.")
+
+    def open_logs(self) -> None:
+        path = self.folder / "metrics.csv"
+        header, *lines = path.read_text("utf-8").split("\n") if path.exists() else ["step,seconds,tag,value"]
+        require(header == "step,seconds,tag,value", f"{path} was saved in another form. Resume with `plainrl`.")
+        kept = [line for line in lines if line.count(",") >= 3 and int(line.partition(",")[0]) <= self.step]
+        save(path, "\n".join([header, *kept, ""]))  # what was logged after the checkpoint is forgotten
+        self.board = self.enter_context(SummaryWriter(str(self.folder), purge_step=self.step + 1, max_queue=1000))
+        self.bar = self.enter_context(tqdm(total=self.args.total_timesteps, initial=self.step, disable=None))
+        if self.options.track:
+            import wandb
+
+            names: Any = {"project": self.options.wandb_project_name, "entity": self.options.wandb_entity}
+            names |= {"id": self.id, "name": self.folder.name, "group": self.options.exp_name, "job_type": ALGORITHM}
+            self.wandb = wandb.init(**names, dir=self.folder, config=json_flags(self.args), resume="allow")
+            self.wandb.define_metric("*", step_metric="global_step")
+            self.callback(lambda: self.wandb.finish(exit_code=int(sys.exc_info()[0] not in (None, Interrupted))))
+        self.callback(self.write_logs)  # after a crash too, the last rows are worth seeing
+
+    def log(self, tag: str, value: Any) -> None:
+        self.rows.append((self.step, f"{time.monotonic() - self.started:.3f}", tag, float(value)))
+
+    def log_episodes(self, group: str, infos: Sequence[dict[str, Any]], *keys: str) -> None:
+        parts_of_return = [key for info in infos for key in info if str(key).startswith("return/")]
+        for key in dict.fromkeys([*keys, *self.options.log_info, *parts_of_return]):
+            arrays = [np.asarray(info.get(key)) for info in infos]
+            if values := [array.item() for array in arrays if array.size == 1 and array.dtype.kind in "biuf"]:
+                self.log(f"{group}/{key}", sum(values) / len(infos if "success" in key else values))  # unsaid: failed
+
+    @failing("The last checkpoint stays. Cannot write the logs", OSError, status=1)
+    def write_logs(self) -> None:
+        with (self.folder / "metrics.csv").open("a", encoding="utf-8", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(self.rows)
+        points = defaultdict(list)  # TensorBoard and W&B show one point for each step
+        for step, _, tag, value in self.rows:
+            points[step, tag].append(value)
+        self.rows.clear()
+        for (step, tag), values in points.items():
+            self.board.add_scalar(tag, sum(values) / len(values), step)
+            if self.options.track:
+                self.wandb.log({tag: sum(values) / len(values), "global_step": step})
+
+    def checkpoint(self) -> None:
+        self.require_finite("A network weight", [param.sum().item() for param in self.agent.parameters()])
+        start = time.monotonic()
+        state = {name: part if isinstance(part, dict) else part.state_dict() for name, part in self.parts.items()}
+        state = dict(**state, id=self.id, step=self.step, seconds=start - self.started, last_return=self.last_return)
+        state = dict(**state, rng=self.rng.bit_generator.state, global_rng=random_state(self.device))
+        save(self.folder / "checkpoint.pt", state)
+        self.due = start + max(CHECKPOINT_SECONDS, 20 * (time.monotonic() - start))  # a large replay is slow to write
+
+    def restore(self, saved: dict[str, Any]) -> float:
+        with failing(f"The checkpoint does not fit this script. Use {self.folder}/script.py", KeyError, RuntimeError):
+            vars(self).update({name: saved[name] for name in ("id", "step", "last_return")}, previous=saved["step"])
+            for name, part in [("agent", self.agent)] if self.finished else self.parts.items():
+                if isinstance(part, dict):
+                    arrays = {key: np.asarray(saved[name][key]) for key in part if isinstance(part[key], np.ndarray)}
+                    dict.update(part, copy.deepcopy(saved[name] | arrays))
+                else:
+                    part.load_state_dict(saved[name])
+        self.rng.bit_generator.state = saved["rng"]
+        set_random_state(saved.get("global_rng") or {"cpu": saved["torch_rng"]}, self.device)  # last: replaying draws
+        return saved["seconds"]
+
+    def play_episode(self, seed: int) -> dict[str, Any]:
+        obs, _ = self.eval_env.reset(seed=seed)
+        if hasattr(self.agent, "reset"):  # a recurrent agent
+            self.agent.reset()
+        total = 0.0
+        for _ in range(getattr(self.eval_env.spec, "max_episode_steps", 0) or self.options.eval_max_steps or 200_000):
+            obs, reward, terminated, truncated, info = self.eval_env.step(self.agent.act(obs))
+            total += np.asarray(reward).item()
+            if terminated or truncated:
+                break
+        return info | {"return": total, "cut": not (terminated or truncated)}
+
+    def evaluate(self) -> None:
+        seed = stream_seed(self.args.seed, "eval", self.step)
+        with seed_all(seed, self.device):  # so that evaluating cannot change what is learned
+            infos = [self.play_episode(stream_seed(seed, 0))]
+            while len(infos) < self.options.eval_episodes and (self.options.eval_max_steps or not infos[-1]["cut"]):
+                infos.append(self.play_episode(stream_seed(seed, len(infos))))  # one that seems endless is the last
+        self.last_return = sum(info["return"] for info in infos) / len(infos)
+        self.require_finite("The env's return in evaluation", self.last_return)
+        cut = ["cut"] if any(info["cut"] for info in infos) else []
+        self.log_episodes("eval", infos, "return", *cut)
+        if say(f"step {self.step:,}: evaluation return {self.last_return:.6g}{' (cut before its end)' if cut else ''}"):
+            self.signal = 13  # SIGPIPE, which Windows lacks
+        best = self.folder / "best.pt"
+        if not best.exists() or self.last_return > load(best)["return"]:
+            save(best, {"agent": self.agent.state_dict(), "step": self.step, "return": self.last_return})
+
+    def wishes(self) -> tuple[int, bool]:
+        return self.signal, self.options.checkpoint_every > 0 and time.monotonic() > self.due  # to stop, and to save
+
+    def end_iteration(self, losses: dict[str, Any]) -> None:
+        for name in losses if self.device == "cpu" or self.crossed(1000) or self.finished else []:  # a GPU would wait
+            losses[name] = float(losses[name])  # in place, since a loop may pass the same losses for many steps
+            if not math.isfinite(losses[name]):
+                self.require_finite(f"losses/{name}", losses[name])
+        if self.options.eval_episodes and (self.crossed(self.options.eval_every) or self.finished):
+            self.evaluate()
+        if self.crossed(1000) or self.finished:
+            for name in sorted(losses):
+                self.log(f"losses/{name}", losses[name])
+            self.log("charts/SPS", self.step / (time.monotonic() - self.started))
+            self.write_logs()
+            self.bar.update(self.step - self.bar.n)
+        stop, is_late = self.wishes()
+        if stop or is_late or self.finished or self.crossed(self.options.checkpoint_every):
+            self.write_logs()
+            self.checkpoint()
+            if self.bar.disable and not (stop or self.finished):  # with no terminal, this line stands in for the bar
+                say(tqdm.format_meter(self.step, self.args.total_timesteps, time.monotonic() - self.started, ncols=0))
+        if stop:
+            command = shlex.join([sys.executable, SCRIPT or f"{self.folder}/script.py", "--run-dir", str(self.folder)])
+            raise Interrupted(f"Stopped and saved at step {self.step:,}. To resume:\n{command}", 128 + stop)
+        self.previous = self.step
+
+
+def name_of(maker: Any) -> str:
+    return f"{maker.__module__}:{getattr(maker, '__qualname__', '<unnamed>')}" if callable(maker) else maker
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    require(all(np.cumsum([(c in "[{") - (c in "]}") for c in text]) <= 32), "JSON may be nested at most 32 deep.")
+    with failing(f"""Keywords must be a JSON object, such as '{{"wind": false}}', not {text[:200]}""", Exception):
+        return {**json.loads(text)}
+
+
+def to_json(value: Any) -> Any:  # what JSON cannot hold is marked, and never passed off as text
+    if isinstance(value, np.ndarray | np.generic):
+        return {"__array__": value.tolist(), "dtype": value.dtype.str} if value.ndim else value.item()
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    item = str(value) if isinstance(value, Path) else value
+    return item if isinstance(item, int | float | str | None) else {"__unsaved__": re.sub(r" at 0x\w+", "", str(item))}
+
+
+def from_json(keywords: dict[str, Any]) -> dict[str, Any]:
+    def unmark(item: dict[str, Any]) -> Any:
+        return np.array(item["__array__"], item["dtype"]) if "__array__" in item else item
+
+    require("'__unsaved__'" not in str(keywords), f"config.json cannot hold {keywords}. Use this run from Python.")
+    return json.loads(json.dumps(keywords), object_hook=unmark) if "'__array__'" in str(keywords) else keywords
+
+
+def json_flags(args: Args) -> dict[str, Any]:
+    wrappers = {name: [*map(name_of, getattr(args, name))] for name in ("env_wrappers", "train_wrappers")}
+    return to_json(vars(args) | wrappers | {"env_id": name_of(args.env_id)})
+
+
+def check_flags(args: Args, options: Options) -> None:
+    for group, spec in [(flags, spec) for flags in (args, options) for spec in fields(flags)]:
+        problem = f"--{spec.name.replace('_', '-')} must be"
+        if get_origin(spec.type) is Annotated and (value := getattr(group, spec.name)) is not None:
+            kind, low, high = get_args(spec.type)
+            require(low <= value <= high and value < math.inf, f"{problem} between {low} and {high:,}, not {value}.")
+            require(kind is not int or value % 1 == 0, f"{problem} a whole number, not {value}.")
+            setattr(group, spec.name, int(value) if kind is int else float(value))
+    require(args.num_envs * getattr(args, "num_steps", 1) <= 1e7, "--num-envs times --num-steps must be at most 1e7.")
+    require(args.num_envs <= 1024 or not options.async_envs, "With --async-envs, --num-envs must be at most 1,024.")
+    require(options.eval_episodes or options.stop_return is None, "--stop-return needs --eval-episodes above 0.")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Empty if the folder is free. A flag that is newer than the run gets the value that does as the run did."""
+    if not any(folder.glob("[!.]*")):
+        return {}
+    with failing(f"Choose a new --run-dir. {folder} has no config.json for this script", Exception):
+        config = json.loads((folder / "config.json").read_bytes())
+        kind = f"{config['algorithm']} in format {config['format']}"
+        require(kind == f"{ALGORITHM} in format 1", f"it holds a run of {kind}.")
+        added = {x.name: x.metadata["was"] for x in fields(Args) if x.metadata and x.name not in config["args"]}
+        return config | {"added": added, "flags": (Args(**added | config["args"]), Options(**config["options"]))}
+
+
+def parse_flags(argv: list[str]) -> tuple[Args, Options]:
+    given = [word.partition("=")[0].replace("_", "-") for word in argv if re.match(r"--\w+.(wrappers|info)", word)]
+    require(len(set(given)) == len(given), f"Give each of {given} once, with all its values after it.")
+    spec: Any = tyro.constructors.PrimitiveConstructorSpec
+    count = spec(1, "INT", lambda words: (int if words[0].isdigit() else float)(words[0]), np.isscalar, lambda n: [n])
+    json_object = spec(1, "JSON", lambda words: parse_json(words[0]), lambda _: True, lambda value: [json.dumps(value)])
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda info: {int: count, dict[str, Any]: json_object}.get(info.type))
+    parse = functools.partial(tyro.cli, tuple[Args, Options], args=argv, description=__doc__, registry=registry)
+    args, options = parse(config=[tyro.conf.OmitArgPrefixes])
+    if options.run_dir and (config := read_config(Path(options.run_dir).expanduser())):
+        args, options = parse(config=[tyro.conf.OmitArgPrefixes], default=config["flags"])  # the run's own
+    check_flags(args, options)
+    return args, options
+
+
+# <<< shared: run
+# >>> shared: main
+if __name__ == "__main__":
+    try:
+        agent = train(*parse_flags(sys.argv[1:])) if SCRIPT else train(Args())  # a notebook's argv is its kernel's
+    except RunError as stopped:
+        agent = vars(stopped).get("agent")  # type: ignore[assignment]
+        say(str(stopped), sys.stderr)
+        if SCRIPT:
+            sys.exit(stopped.status)
+    except Exception as error:
+        error.add_note("To have common failures explained, run this with `plainrl` in place of `python`.")
+        raise
+# <<< shared: main
