@@ -40,6 +40,7 @@ class Source(NamedTuple):
 CARTPOLE = "CartPole-v1"
 CHEETAH = "HalfCheetah-v4"
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
+COOP = "Foraging-5x5-2p-1f-coop-v3"
 BREAKOUT = "Breakout, of MinAtar"
 
 # A script that is not named here gets a panel for each env on which it has a baseline of its own name.
@@ -57,6 +58,7 @@ PANELS = {
     "dqn_reward_machine": [Panel("Office", ["dqn_reward_machine", "dqn_reward_machine, no counterfactuals"])],
     "gail": [Panel(CHEETAH, ["gail"], ("a2c_imitation, cloning",))],
     "iql": [Panel(CHEETAH, ["iql", "iql, cloning"])],
+    "mappo": [Panel(task, ["mappo", "mappo, IPPO"]) for task in ("speaker_listener_v4", "spread_v4", COOP)],
     "ppo_discrete": [Panel(CARTPOLE, ["ppo_discrete"]), Panel("FrozenLake-v1", ["ppo_discrete"])],
     "ppo_icm": [Panel(DOOR_KEY, ["ppo_icm"], ("ppo_discrete",))],
     "ppo_lstm": [Panel("Recall", ["ppo_lstm"]), Panel(CARTPOLE, ["ppo_lstm, defaults"])],
@@ -64,7 +66,7 @@ PANELS = {
     "ppo_morphology": [Panel("Arm, 2 to 4 links", ["ppo_morphology"], ("ppo_continuous, padded",))],
     "ppo_vision": [Panel(DOOR_KEY, ["ppo_vision"], ("ppo_discrete",))],
     "pqn": [Panel(CARTPOLE, ["pqn"]), Panel("Acrobot-v1", ["pqn"]), Panel(BREAKOUT, ["pqn, MinAtar"])],
-    "qmix": [Panel("Foraging-5x5-2p-1f-v3", ["qmix"])],
+    "qmix": [Panel(COOP, ["qmix"]), Panel("Foraging-5x5-2p-1f-v3", ["qmix, raw rewards"])],
     "reinforce": [Panel(CARTPOLE, ["reinforce, defaults"])],
     "sac": [Panel("Hopper-v4", ["sac, whole run"]), Panel("Hopper-v4", ["sac, longer"]), Panel(CHEETAH, ["sac"])],
     "sac_her": [Panel("PointMaze_UMaze-v3", ["sac_her", "sac_her, no hindsight"])],
