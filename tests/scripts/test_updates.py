@@ -83,11 +83,10 @@ def test_a_time_limit_bootstraps_from_the_memory_before_the_reset(script, tmp_pa
 
 
 @only("Memory")
-def test_each_evaluation_episode_starts_with_an_empty_memory(script):
-    agent, env, _ = script.agent(**script.probe(shows="steps", lengths=[3]))
-    script.module.evaluate(agent, env, 2, 0, 10)
-    actions = np.array(env.unwrapped.actions)
-    assert (actions[:3] == actions[3:]).all() and (actions[0] != agent.act(np.zeros(3))).any()
+def test_each_evaluation_episode_starts_with_an_empty_memory(script, tmp_path):
+    run = script.train(tmp_path, **script.probe(shows="steps", lengths=[3]), eval_episodes=2, total_timesteps=16)
+    actions = np.array(run.eval_env.unwrapped.actions)
+    assert (actions[:3] == actions[3:]).all() and (actions[0] != run.agent.act(np.zeros(3))).any()
 
 
 @only("NoisyLinear")
