@@ -248,8 +248,21 @@ def hold_out(episodes: list["Episode"], share: float) -> tuple[list["Episode"], 
     """The episodes, with those to hold out at the end, and the steps before them. Every seed holds out the same."""
     count = min(math.ceil(share * len(episodes)), len(episodes) - 1)
     is_held = np.random.default_rng(0).permutation(len(episodes)) < count
+    steps = np.array([len(episode.reward) for episode in episodes])
+    allowed = max(share, 0.5) * steps.sum()  # one long episode may be nearly all the data
+    is_held &= steps <= allowed
+    is_held &= np.cumsum(steps * is_held) <= allowed
     kept = list(itertools.compress(episodes, ~is_held))
     return [*kept, *itertools.compress(episodes, is_held)], sum(len(episode.reward) for episode in kept)
+
+
+def require_same_meanings(names: list[str]) -> None:
+    """`plainrl dataset` notes a log's columns, and the words that its actions' numbers stand for."""
+    known: dict[str, Any] = {}
+    for name in names:
+        for key, own in open_dataset(name).storage.metadata.get("meanings", {}).items():
+            first, theirs = known.setdefault(key, (name, own))
+            require(own == theirs, f"The {key} are {theirs} in {first}, and {own} in {name}. Make one log of them.")
 
 
 @torch.no_grad()
@@ -276,7 +289,9 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
         actor = [*agent.actor.parameters(), *agent.parameters(recurse=False)]  # with log_std, if there is one
         for name, params in ("value", agent.v.parameters()), ("critics", agent.critics.parameters()), ("actor", actor):
             optimizers[name] = Minimizer(torch.optim.Adam(params, args.learning_rate, fused=True), run)
-        data = [Demonstrations(run.eval_env, replace(args, dataset=name.strip())) for name in args.dataset.split(",")]
+        names = [name.strip() for name in args.dataset.split(",")]
+        require_same_meanings(names)
+        data = [Demonstrations(run.eval_env, replace(args, dataset=name)) for name in names]
         episodes = [episode for part in data for episode in part.episodes]
         episodes, size = hold_out(episodes, args.held_out if args.env_id == NO_ENV else 0)
         obs, action, reward, next_obs, terminated = make_transitions(agent, episodes, args)
@@ -285,6 +300,7 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
         obs, next_obs = (agent.normalizer(column).astype(np.float32) for column in (obs, next_obs))
         transitions = all_to_torch([obs, action, reward, next_obs, terminated], agent)  # they stay on the device
         held_out = Batch(*(column[size :: 1 + (len(obs) - size) // 20_000] for column in transitions))
+        say(f"Training on {size:,} steps of data, with {len(obs) - size:,} held out.")
 
         while not run.finished:
             if args.anneal_lr:

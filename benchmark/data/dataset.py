@@ -70,6 +70,13 @@ def find_spaces(log: Log, flags: Flags) -> tuple[Any, Any, EnvSpec | None]:
     return env.observation_space, env.action_space, env.spec
 
 
+def meanings(log: Log) -> dict[str, list[str]]:
+    """What must agree between logs that are learned from together. One array tells nothing of its columns' order."""
+    named = [role for role in ("observations", "actions") if len(log.names[role]) > 1]
+    columns = {role: [name.lower().replace(" ", "_") for name in log.names[role]] for role in named}
+    return columns | {"choices": [str(choice) for choice in log.choices]}
+
+
 def make_dataset(flags: Flags) -> None:
     if flags.max_episode_steps is not None and flags.max_episode_steps < 1:
         raise LogError(f"--max-episode-steps must be at least 1, not {flags.max_episode_steps}.")
@@ -82,9 +89,8 @@ def make_dataset(flags: Flags) -> None:
             fit_to_space(log, role, space)
     summary = "\n".join(summarise(episodes, sees, does))
     say(summary)
-    folder = write_dataset(
-        flags.id, episodes, (sees, does), env_spec, description=summary, inferred_spaces=not env_spec
-    )
+    metadata = {"description": summary, "inferred_spaces": not env_spec, "meanings": meanings(log)}
+    folder = write_dataset(flags.id, episodes, (sees, does), env_spec, **metadata)
     say(f"Wrote {episodes.steps.sum():,} steps to {folder}. To learn from them: plainrl iql --dataset {flags.id}")
 
 

@@ -66,14 +66,16 @@ def find_episodes(log: Log, max_steps: int | None = None, all_terminate: bool = 
     advance = np.append(np.diff(log.arrays["step"][rows].astype(float)), 0) if "step" in log.arrays else 1 - unmarked
     ends |= advance < 0
     require_no_repeats(log, rows, (advance == 0) & ~ends)
+    usual = np.median(advance[~ends] if not ends.all() else 1)
     if max_steps:
-        at_limit = steps_so_far(ends) % max_steps == 0
+        skipped = np.where(~ends & (advance > GAP * usual), np.round(advance / usual) - 1, 0).astype(int)
+        at_limit = steps_so_far(ends, skipped) % max_steps == 0
         ends |= at_limit
         if not timeouts.any():  # then `terminals` may mark both kinds of end
             terminals &= ~at_limit
     if all_terminate:
         terminals |= ends & ~timeouts
-    broken = ~ends & (advance > GAP * np.median(advance[~ends] if not ends.all() else 1))
+    broken = ~ends & (advance > GAP * usual)
     has_last = unmarked
     if "next_observations" in log.arrays:
         has_last = jumps(log, rows, ends)  # where it does not jump, it may be the reset of a vector env
@@ -117,9 +119,9 @@ def require_no_repeats(log: Log, rows: np.ndarray, repeats: np.ndarray) -> None:
         raise LogError(f"The same step of one episode is at {one} and at {other}. Remove one, or give it another id.")
 
 
-def steps_so_far(ends: np.ndarray) -> np.ndarray:
-    """Within each episode, counted from 1."""
-    count = np.arange(1, len(ends) + 1)
+def steps_so_far(ends: np.ndarray, skipped: np.ndarray) -> np.ndarray:
+    """Within each episode, counted from 1, with the rows that are missing after each row."""
+    count = np.cumsum(1 + np.append(0, skipped[:-1]))
     return count - np.append(0, np.maximum.accumulate(count * ends)[:-1])
 
 

@@ -83,6 +83,11 @@ def test_done_is_never_guessed_to_be_a_termination(tmp_path, capsys):
     assert endings(both) == [(3, "cut"), (2, "terminated"), (2, "cut")]
 
 
+def test_a_missing_row_does_not_turn_a_time_limit_into_a_termination(tmp_path):
+    log = table().assign(episode=0, step=[0, 1, 2, 4, 5, 6, 7, 8, 9], terminated=np.arange(9) == 8)
+    assert endings(made(save(tmp_path, log), "--max-episode-steps", "10")) == [(2, "cut"), (5, "cut")]
+
+
 def test_terminations_that_look_like_a_time_limit_are_asked_about(tmp_path, capsys):
     path = save(tmp_path, arrays() | {"terminals": np.arange(9) % 3 == 2, "timeouts": np.zeros(9)})
     assert "3 episodes terminate at step 3" in complaint(capsys, path)

@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
-from dataset_helpers import made, save
-from harness import BY_NAME
+from dataset_helpers import made, save, table
+from harness import BY_NAME, refusal
 
 from benchmark.cli import main
 from benchmark.policies.loading import Policy
@@ -36,6 +36,30 @@ def test_a_log_of_random_settings_becomes_a_policy_in_the_logs_units(tmp_path, c
     assert Policy(tmp_path / "run").act(gauges[1]) == pytest.approx(actions[1], abs=1e-3)
     assert main(["play", str(tmp_path / "run")]) == 2
     assert "no env to play in" in capsys.readouterr().err
+
+
+def test_logs_whose_words_or_columns_differ_are_not_merged(tmp_path):
+    def words(*choices):
+        return made(save(tmp_path, table().assign(action=np.resize(choices, 9)))).id
+
+    def columns(*names):
+        return made(save(tmp_path, table()), "--observations", *names).id
+
+    def train(*names):
+        return BY_NAME["iql"].train_from_python(dataset=",".join(names), run_dir=tmp_path / "run", **QUICK)
+
+    may = words("heat", "off")
+    assert "['cool', 'heat'] in" in refusal(BY_NAME["iql"], lambda: train(may, words("cool", "heat")))
+    swapped = columns("obs_0", "obs_1"), columns("obs_1", "obs_0")
+    assert "['obs_1', 'obs_0'] in" in refusal(BY_NAME["iql"], lambda: train(*swapped))
+    assert train(may, words("off", "heat")).run_dir == tmp_path / "run"
+
+
+@pytest.mark.parametrize(("lengths", "kept"), [([2980, 18], 2980), ([18, 2980], 2980), ([30] * 100, 2700)])
+def test_holding_out_never_takes_most_of_the_data(lengths, kept):
+    iql = BY_NAME["iql"].module
+    episodes = [iql.Episode(None, None, np.zeros(length), None) for length in lengths]
+    assert kept <= iql.hold_out(episodes, 0.1)[1] <= kept + 18
 
 
 def test_a_recorded_data_set_names_its_env(tmp_path):
