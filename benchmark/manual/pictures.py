@@ -40,6 +40,7 @@ class Source(NamedTuple):
 CARTPOLE = "CartPole-v1"
 CHEETAH = "HalfCheetah-v4"
 DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
+FORAGING = "Foraging-5x5-2p-1f-v3"
 COOP = "Foraging-5x5-2p-1f-coop-v3"
 BREAKOUT = "Breakout, of MinAtar"
 
@@ -66,7 +67,7 @@ PANELS = {
     "ppo_morphology": [Panel("Arm, 2 to 4 links", ["ppo_morphology"], ("ppo_continuous, padded",))],
     "ppo_vision": [Panel(DOOR_KEY, ["ppo_vision"], ("ppo_discrete",))],
     "pqn": [Panel(CARTPOLE, ["pqn"]), Panel("Acrobot-v1", ["pqn"]), Panel(BREAKOUT, ["pqn, MinAtar"])],
-    "qmix": [Panel(COOP, ["qmix"]), Panel("Foraging-5x5-2p-1f-v3", ["qmix, raw rewards"])],
+    "qmix": [Panel(COOP, ["qmix"], env=COOP), Panel(FORAGING, ["qmix", "qmix, raw rewards"], env=FORAGING)],
     "reinforce": [Panel(CARTPOLE, ["reinforce, defaults"])],
     "sac": [Panel("Hopper-v4", ["sac, whole run"]), Panel("Hopper-v4", ["sac, longer"]), Panel(CHEETAH, ["sac"])],
     "sac_her": [Panel("PointMaze_UMaze-v3", ["sac_her", "sac_her, no hindsight"])],
