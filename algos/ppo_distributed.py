@@ -18,9 +18,11 @@ Schulman et al. 2017, arXiv 1707.06347.
     clipped_objective  eq. 7, for each step
     ppo_loss           this rank's part of the whole objective, eq. 9
     combine_gradients  the sum of the ranks' gradients
+    adapted_rate       rsl_rl's learning rate, which follows `exact_kl`
 
-It takes discrete and Box actions, and stacks of frames as well as vectors. Normalisation, initialisation and time
-limits are as in ppo_continuous.py. The batch is larger, and so is the learning rate. Actor and critic share nothing.
+It takes discrete and Box actions, stacks of frames as well as vectors, and GPU simulators with a privileged critic.
+Normalisation, initialisation and time limits are as in ppo_continuous.py. The batch is larger, and so is the learning
+rate. Actor and critic share nothing.
 """
 
 import contextlib
@@ -31,6 +33,7 @@ import functools
 import gc
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import os
@@ -47,9 +50,9 @@ import warnings
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_origin
 
 import filelock
 import gymnasium as gym
@@ -104,6 +107,13 @@ class Args:
     target_kl: Annotated[float | None, 0, math.inf] = None  # run no more epochs once the policy has moved this far
     norm_obs: bool = True  # standardise vector observations with running statistics
     norm_reward: bool = True  # scale rewards by the return's running standard deviation
+    _: KW_ONLY
+    layer_sizes: list[int] = field(default_factory=list)  # hidden layers' widths, in place of two of --hidden-size
+    activation: Literal["tanh", "elu"] = "tanh"  # of the hidden layers
+    init_log_std: Annotated[float, -10, 10] = -0.5  # where the log std of Box actions starts
+    clip_vloss: bool = False  # clip the change in value by --clip-coef
+    desired_kl: Annotated[float | None, 0, math.inf] = None  # adapt the learning rate to this KL; no annealing then
+    privileged_critic: bool = field(default=True, metadata={"was": False})  # hide a Dict's `critic` from the actor
 
 
 class Tanh(nn.Module):
@@ -113,12 +123,23 @@ class Tanh(nn.Module):
         return x.tanh_()
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    layers = [nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)]
-    for layer, gain in zip(layers, [math.sqrt(2), math.sqrt(2), output_gain], strict=True):
-        nn.init.orthogonal_(layer.weight, gain)
+def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
+    sizes = [inputs, *(args.layer_sizes or [args.hidden_size] * 2), outputs]
+    *hidden, last = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
+    for layer in [*hidden, last]:
+        nn.init.orthogonal_(layer.weight, output_gain if layer is last else math.sqrt(2))
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(layers[0], Tanh(), layers[1], Tanh(), layers[2])
+    activation = Tanh() if args.activation == "tanh" else nn.ELU(inplace=True)
+    return nn.Sequential(*(part for layer in hidden for part in (layer, activation)), last)
+
+
+class Prefix(nn.Module):  # lets the first `size` inputs through
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[..., : self.size]
 
 
 # >>> shared: nature cnn
@@ -208,11 +229,11 @@ class Categorical(nn.Module):
 # <<< shared: categorical
 
 
-def network(space: Any, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+def network(space: Any, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
     if not is_frame_stack(space):
-        return mlp(gym.spaces.flatdim(space), hidden, outputs, output_gain)
+        return mlp(gym.spaces.flatdim(space), outputs, output_gain, args)
     cnn = NatureCNN(space.shape, 32)
-    return nn.Sequential(cnn, mlp(cnn.size, hidden, outputs, output_gain))
+    return nn.Sequential(cnn, mlp(cnn.size, outputs, output_gain, args))
 
 
 class Agent(nn.Module):
@@ -222,8 +243,14 @@ class Agent(nn.Module):
         self.obs_ndim = len(space.shape)
         self.normalizer = BatchNormalizer(gym.spaces.flatdim(space), args.norm_obs and not is_frame_stack(space))
         self.policy = Gaussian(env.action_space) if isinstance(env.action_space, Box) else Categorical(env.action_space)
-        self.actor = network(space, args.hidden_size, self.policy.size, 0.01)  # small, so no action starts as favourite
-        self.critic = network(space, args.hidden_size, 1, 1.0)
+        if isinstance(self.policy, Gaussian):
+            nn.init.constant_(self.policy.log_std, args.init_log_std)
+        gain = 0.01  # small, so no action starts as favourite
+        if isinstance(env, Privileged) and args.privileged_critic:
+            self.actor = nn.Sequential(Prefix(env.policy_size), mlp(env.policy_size, self.policy.size, gain, args))
+        else:
+            self.actor = network(space, self.policy.size, gain, args)
+        self.critic = network(space, 1, 1.0, args)
 
     def value(self, obs: Tensor) -> Tensor:
         return self.critic(obs).squeeze(-1)
@@ -247,9 +274,11 @@ class Rollout(NamedTuple):  # each field is (num_steps, this rank's envs, ...)
     valid: Tensor  # false where the env only reset itself, as some do in the step after an episode's end
 
 
-class Batch(NamedTuple):  # log_prob is from before the gradient steps
+class Batch(NamedTuple):  # output, value and log_prob are from before the gradient steps
     obs: Tensor
     action: Tensor
+    output: Tensor  # the actor's
+    value: Tensor
     log_prob: Tensor
     advantage: Tensor
     target: Tensor
@@ -291,13 +320,36 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     output = agent.actor(batch.obs)
     ratio = (agent.policy.log_prob(output, batch.action) - batch.log_prob).exp()
     policy_loss = -(batch.weight * clipped_objective(ratio, batch.advantage, args.clip_coef)).sum()
-    value_loss = (batch.weight * (agent.value(batch.obs) - batch.target).square()).sum()
+    value = agent.value(batch.obs)
+    error = (value - batch.target).square()
+    if args.clip_vloss:
+        clipped = batch.value + (value - batch.value).clamp(-args.clip_coef, args.clip_coef)
+        error = torch.maximum(error, (clipped - batch.target).square())
+    value_loss = (batch.weight * error).sum()
     entropy = (batch.weight * agent.policy.entropy(output if args.ent_coef else output.detach())).sum()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     kl = (batch.weight * (ratio - 1 - ratio.clamp(min=1e-30).log())).sum()
     clipfrac = (batch.weight * ((ratio - 1).abs() > args.clip_coef)).sum()
     figures = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
     return loss, figures | {"approx_kl": kl, "clipfrac": clipfrac}
+
+
+def exact_kl(old_policy: Any, old_output: Tensor, policy: Any, output: Tensor) -> Tensor:
+    """KL(old policy, new policy) for each step, from the distributions themselves and not from the actions drawn."""
+    if isinstance(policy, Categorical):
+        old_log_probs = torch.cat(old_policy.log_probs(old_output), -1)
+        return (old_log_probs.exp() * (old_log_probs - torch.cat(policy.log_probs(output), -1))).sum(-1)
+    log_ratio = old_policy.log_std - policy.log_std
+    shift = (output - old_output) / policy.log_std.exp()
+    return (0.5 * ((2 * log_ratio).exp() + shift.square() - 1) - log_ratio).sum(-1)
+
+
+def adapted_rate(learning_rate: float, kl: float, desired_kl: float) -> float:
+    if kl > 2 * desired_kl:
+        return max(learning_rate / 1.5, 1e-5)
+    if kl < desired_kl / 2:
+        return min(learning_rate * 1.5, 1e-2)
+    return learning_rate
 
 
 def combine_gradients(agent: nn.Module, max_norm: float) -> None:
@@ -334,13 +386,20 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     next_value[rollout.truncated] = agent.value(rollout.next_obs[rollout.truncated])  # not the next episode's start
     log_prob = agent.policy.log_prob(output, rollout.action)
     advantage = gae(rollout, value, next_value, args.gamma, args.gae_lambda)
-    columns = rollout.obs, rollout.action, log_prob, advantage, value + advantage, rollout.valid
+    columns = rollout.obs, rollout.action, output, value, log_prob, advantage, value + advantage, rollout.valid
     batch = Batch(*(column.flatten(0, 1) for column in columns))
     return batch._replace(weight=batch_weights(batch.weight))
 
 
+@torch.no_grad()
+def follow_kl(agent: Agent, optimizer: "Minimizer", old_policy: nn.Module, batch: Batch, desired_kl: float) -> None:
+    kl = sum_over_ranks(batch.weight @ exact_kl(old_policy, batch.output, agent.policy, agent.actor(batch.obs)))
+    optimizer.set_learning_rate(adapted_rate(optimizer.optimizer.param_groups[0]["lr"], kl.item(), desired_kl))
+
+
 def update(agent: Agent, optimizer: "Minimizer", rollout: Rollout, args: Args) -> dict[str, Tensor]:
     batch = make_batch(agent, rollout, args)
+    old_policy = copy.deepcopy(agent.policy)
     for _ in range(args.update_epochs):
         figures = []
         for rows in torch.randperm(len(batch.obs), device=batch.obs.device).tensor_split(args.num_minibatches):
@@ -348,6 +407,8 @@ def update(agent: Agent, optimizer: "Minimizer", rollout: Rollout, args: Args) -
             weight = batch_weights(minibatch.weight > 0)
             advantage = standardized(minibatch.advantage, weight) if args.norm_adv else minibatch.advantage
             minibatch = minibatch._replace(advantage=advantage, weight=weight)
+            if args.desired_kl is not None:
+                follow_kl(agent, optimizer, old_policy, minibatch, args.desired_kl)
             figures.append(optimizer.minimize(ppo_loss, agent, minibatch, args))
         means = torch.stack([torch.stack([*step.values()]) for step in figures]).mean(0)
         losses = dict(zip(figures[0], sum_over_ranks(means), strict=True))
@@ -362,19 +423,23 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
     with DistributedRun(args, options or Options()) as run:
         too_small = "A minibatch needs 2 or more steps of each rank. Lower --num-minibatches, or raise --num-steps."
         require(len(run.own_envs) * args.num_steps >= 2 * args.num_minibatches, too_small)
+        fits = len(args.layer_sizes) <= 16 and all(1 <= size <= 16_384 for size in args.layer_sizes)
+        require(fits, "--layer-sizes takes at most 16 widths, each between 1 and 16,384.")
         agent = Agent(run.eval_env, args).to(run.device)
         adam = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
         adam.register_step_pre_hook(lambda *_: combine_gradients(agent, args.max_grad_norm))
         optimizer = Minimizer(adam, run)
-        envs = NativeEnvs(run) if is_native(args) else OrdinaryEnvs(run, agent)
+        envs = run.native_envs or OrdinaryEnvs(run, agent, agent.policy.to_env)
         scale_reward = RewardScaler(run)
         run.begin(agent=agent, optimizer=optimizer, envs=envs, reward_scaler=scale_reward)
 
         while not run.finished:
-            if args.anneal_lr:
+            if args.anneal_lr and args.desired_kl is None:
                 optimizer.set_learning_rate(args.learning_rate * (1 - run.step / args.total_timesteps))
             rollout = collect(agent, envs, scale_reward, args)
             losses = update(agent, optimizer, rollout, args)
+            if args.desired_kl is not None:
+                run.log("charts/learning_rate", adam.param_groups[0]["lr"])
             run.end_iteration(losses)
     return agent
 
@@ -430,9 +495,7 @@ class Minimizer:  # `minimize(loss_fn, *inputs)` takes a gradient step, and retu
 
 # <<< shared: minimizer
 # >>> shared: normalizer
-class Normalizer(nn.Module):
-    """Standardises with a running mean and variance. A Module, so that it is saved with the Agent that needs it."""
-
+class Normalizer(nn.Module):  # standardises with a running mean and variance; a Module, to be saved with its Agent
     PRIOR = 1e-4  # the weight of a made-up first sample, which stands in until there is data
 
     def __init__(self, size: int, enabled: bool = True) -> None:
@@ -530,9 +593,7 @@ class RewardScaler:
 
 
 # >>> shared: action scaler
-class ActionScaler:
-    """Maps the agent's flat actions onto a Box: [-1, 1] becomes each dimension's own range, if it has one."""
-
+class ActionScaler:  # maps the agent's flat actions onto a Box: [-1, 1] becomes each dimension's range, if it has one
     def __init__(self, space: Any) -> None:
         remedy = "Try ppo_discrete.py, with --env-wrappers plainrl.benchmark.wrappers:MultiDiscreteActions if need be."
         require(isinstance(space, Box) and space.low.dtype.kind == "f", f"Cannot act in {space}.\n{remedy}")
@@ -558,11 +619,16 @@ def is_frame_stack(space: Any) -> bool:
 
 def make_env(args: Args, **kwargs: Any) -> gym.Env:
     """One env, as evaluation needs it. Keywords go to its constructor."""
-    if is_native(args) and is_only_native(args):
-        vector = make_native_env(args, 1, stream_seed(args.seed, "eval"), **kwargs)
-        env: gym.Env = OneEnv(vector, kwargs.get("render_mode"))
-    else:
-        env = gym_make(args, **kwargs)
+    if not is_only_native(args):
+        return prepare(gym_make(args, **kwargs), args)
+    vector = make_native_env(args, 1, stream_seed(args.seed, "eval"), **kwargs)
+    kind = OneGame if hasattr(vector.env.unwrapped, "ale") else OneEnv
+    return prepare(kind(vector, kwargs.get("render_mode")), args)
+
+
+def prepare(env: gym.Env, args: Args) -> gym.Env:
+    if is_privileged(env.observation_space) and (args.privileged_critic or isinstance(env, OneEnv)):
+        return Privileged(env)
     if is_frame_stack(env.observation_space):
         return env
     shape = env.observation_space.shape or ()
@@ -571,6 +637,34 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env:
     return flatten_observations(env)
 
 
+# >>> shared: privileged
+GROUPS = ("policy", "critic")  # what a robot can sense, and what only its simulator knows
+
+
+def is_privileged(space: Any) -> bool:
+    return isinstance(space, gym.spaces.Dict) and {"policy"} <= set(space) <= set(GROUPS)
+
+
+class Privileged(gym.ObservationWrapper):
+    """A Dict of `policy` and `critic` as one vector, in that order. The actor reads only the first `policy_size`."""
+
+    KEYS = ("policy",)  # all that an exported policy takes
+    stateless = True
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.groups = env.observation_space
+        self.size = gym.spaces.flatdim(self.groups)
+        self.policy_size = gym.spaces.flatdim(self.groups["policy"])
+        self.observation_space = Box(-np.inf, np.inf, (self.size,))
+
+    def observation(self, obs: Any) -> np.ndarray:
+        parts: Any = [gym.spaces.flatten(self.groups[key], obs[key]) for key in GROUPS if key in obs]
+        joined = np.concatenate(parts, dtype=np.float32)
+        return joined if "critic" in obs else np.pad(joined, (0, self.size - self.policy_size))  # as on a real robot
+
+
+# <<< shared: privileged
 # >>> shared: flatten
 def flatten_observations(env: gym.Env) -> gym.Env:
     space = env.observation_space
@@ -759,30 +853,29 @@ class Envs:  # side by side; `obs` is what to act on next, and `first` marks whe
 
 
 # <<< shared: envs
+# >>> shared: tensor envs
+class OrdinaryEnvs:  # the run's share of `Envs`, in tensors
+    stride = 1  # steps that are worth taking before `account_for`
 
-
-# ---- Ordinary envs, stepped one by one
-
-
-class OrdinaryEnvs:
-    """This rank's share of `Envs`, in tensors."""
-
-    def __init__(self, run: "DistributedRun", agent: Agent) -> None:
+    def __init__(self, run: "VectorRun", agent: nn.Module, to_env: Callable) -> None:
         self.agent = agent
+        self.to_env = to_env
         self.envs = Envs(run, indices=run.own_envs)  # an env keeps its index and its seeds on any number of ranks
-        self.obs = self.upload(self.envs.obs)
+        self.obs = to_torch(self.envs.obs, agent)
         self.valid = torch.ones(len(self.obs), dtype=torch.bool, device=run.device)
+        self.is_always_valid = True
 
-    def upload(self, obs: np.ndarray) -> Tensor:
-        return to_torch(obs, self.agent)
+    @property
+    def first(self) -> Tensor:
+        return to_torch(self.envs.first, self.agent).bool()
 
     def step(self, action: Tensor) -> tuple[Tensor, ...]:
         """Returns next_obs, reward, terminated, truncated, valid."""
-        outcome = self.envs.step(self.agent.policy.to_env(action.cpu().numpy()))
+        outcome = self.envs.step(self.to_env(action.cpu().numpy()))
         self.obs, next_obs, reward, terminated, truncated = all_to_torch([self.envs.obs, *outcome], self.agent)
         return next_obs, reward, terminated.bool(), truncated.bool(), self.valid
 
-    def account_for(self, rollout: Rollout) -> None:
+    def account_for(self, rollout: Any) -> None:
         """`Envs` has counted the steps and logged the episodes already."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -790,11 +883,261 @@ class OrdinaryEnvs:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.envs.load_state_dict(state)
-        self.obs = self.upload(self.envs.obs)
+        self.obs = to_torch(self.envs.obs, self.agent)
 
 
-# ---- Natively vectorised envs
+def has_normalizer(env: Any) -> bool:
+    """Around a VectorEnv, or around the ordinary envs in one of Gymnasium's."""
+    if any(getattr(wrapper, "update_running_mean", False) for wrapper in wrappers_of(env)):
+        return True
+    if not isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
+        return False
+    return any(env.unwrapped.call("has_wrapper_attr", "update_running_mean"))
 
+
+def autoreset_mode(env: Any) -> AutoresetMode:
+    """A wrong guess would lose each episode's first step, or learn from a reset as if it were a step."""
+    own = {} if env.metadata is gym.vector.VectorEnv.metadata else env.metadata  # any env may write into that one
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or own.get("autoreset_mode")
+    if not mode and "envpool" in str(type(env.unwrapped).__mro__):
+        return AutoresetMode.NEXT_STEP
+    if not mode and is_privileged(env.single_observation_space):  # Isaac Lab's convention
+        return AutoresetMode.SAME_STEP
+    example = """metadata = {"autoreset_mode": "SameStep"}, or "NextStep" if it resets in the step after an end"""
+    require(mode, f"A vectorised env must declare when it resets.\nGive it {example}.")
+    return AutoresetMode(mode)
+
+
+class SteadyVectorEnv:
+    """A VectorEnv in any autoreset mode, of arrays or of tensors, behind one interface. All that it gives is copied."""
+
+    def __init__(self, env: Any, dtype: torch.dtype = torch.float32) -> None:
+        self.env = env
+        self.dtype = dtype
+        space = env.single_observation_space
+        self.groups = [key for key in GROUPS if key in space.spaces] if is_privileged(space) else []
+        shows_boxes = all(isinstance(part, Box) for part in [space[key] for key in self.groups] or [space])
+        require(shows_boxes, f"A vectorised env must show a Box, or a Dict of `policy` and `critic`, not {space}.")
+        self.mode = autoreset_mode(env)
+        self.device = torch.device("cpu")  # where its outputs go
+        self.home: torch.device | None = None  # where its own tensors are; None if it uses NumPy
+
+    def tensor(self, values: Any, dtype: torch.dtype) -> Tensor:
+        if not isinstance(values, Tensor):
+            values = torch.from_numpy(np.ascontiguousarray(values))
+        return values.to(dtype, copy=True).to(self.device)
+
+    def observation(self, obs: Any, batch_axes: int = 1) -> Tensor:
+        if not self.groups:
+            return self.tensor(obs, self.dtype)
+        return torch.cat([self.tensor(obs[key], self.dtype).flatten(batch_axes) for key in self.groups], -1)
+
+    def reset(self, seed: int) -> Tensor:
+        obs, self.info = self.env.reset(seed=seed % 2**30)  # Atari takes no more than 31 bits, with the env's index
+        sample = obs["policy"] if self.groups else obs
+        self.home = sample.device if isinstance(sample, Tensor) else None
+        self.obs = self.observation(obs)
+        self.first = torch.ones(len(self.obs), dtype=torch.bool, device=self.device)
+        self.resetting = ~self.first
+        return self.obs
+
+    def step(self, action: Tensor) -> tuple[Tensor, ...]:
+        """Returns next_obs, reward, terminated, truncated, valid. Afterwards `obs` is what to act on."""
+        given = action.to(self.home) if self.home else action.cpu().numpy().astype(self.env.single_action_space.dtype)
+        obs, reward, own_terminated, own_truncated, self.info = self.env.step(given)
+        previous = self.obs
+        self.obs = self.observation(obs)
+        next_obs = self.obs
+        reward = self.tensor(reward, torch.float32)
+        valid = ~self.resetting
+        terminated = self.tensor(own_terminated, torch.bool) & valid
+        truncated = self.tensor(own_truncated, torch.bool) & valid
+        done = terminated | truncated
+        self.first = done | self.resetting
+        if self.mode == AutoresetMode.NEXT_STEP:
+            self.resetting = done
+        elif self.mode == AutoresetMode.SAME_STEP:
+            next_obs = self.final_observations(done, previous)
+        elif done.any():
+            mask = done.to(self.home) if self.home else done.cpu().numpy().copy()
+            obs, _ = self.env.reset(options={"reset_mask": mask})
+            self.obs = where_rows(done, self.observation(obs), next_obs)
+        return next_obs, reward, terminated, truncated, valid
+
+    def final_observations(self, done: Tensor, previous: Tensor) -> Tensor:
+        """Where an episode has ended, the env shows the next one's start. The true outcome may be in `info`."""
+        final = self.info.get("final_obs")
+        if final is None:  # as in rsl_rl, a time limit is then bootstrapped from the observation before the step
+            return where_rows(done, previous, self.obs)
+        if isinstance(final, np.ndarray) and final.dtype == object:  # None for an env that plays on
+            rows = zip(final, self.obs, strict=True)
+            return torch.stack([obs if last is None else self.observation(last, 0) for last, obs in rows])
+        return where_rows(done, self.observation(final), self.obs)  # its other rows hold anything
+
+
+def where_rows(mask: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+    return torch.where(mask.view(-1, *[1] * (others.ndim - 1)), chosen, others)
+
+
+def action_map(space: Any, device: str) -> Callable[[Tensor], Tensor]:
+    """A policy's `to_env`, for tensors."""
+    if not isinstance(space, Box):
+        start = torch.tensor(np.asarray(getattr(space, "start", 0), np.int64)).to(device)
+        return lambda action: start + action.reshape(-1, *space.shape)
+    scaler = ActionScaler(space)
+    bounds = np.stack([scaler.center, scaler.radius, space.low, space.high])
+    center, radius, low, high = torch.tensor(bounds, dtype=torch.float32).to(device)
+    return lambda action: (center + radius * action.reshape(-1, *space.shape)).clamp(low, high)
+
+
+class NativeEnvs:
+    """The run's share of the envs, as one VectorEnv. Steps are counted and episodes logged once a rollout is over."""
+
+    def __init__(self, run: "VectorRun") -> None:
+        self.run = run
+        require(not run.args.train_wrappers, "--train-wrappers needs an ordinary env, and this one is vectorised.")
+        self.vector = make_native_env(run.args, len(run.own_envs), self.seed())
+        run.callback(self.vector.env.close)
+        spoiled = "A normaliser spoils evaluation. Use --norm-obs or --norm-reward."
+        require(run.config or not has_normalizer(self.vector.env), spoiled)
+        self.vector.device = torch.device(run.device)
+        self.restart()
+        self.is_always_valid = self.vector.mode != AutoresetMode.NEXT_STEP
+        self.stride = 32 if self.vector.home else 1
+        self.is_only_env = is_only_native(run.args) and bool(self.vector.home or not run.options.eval_episodes)
+        if self.is_only_env:  # a second simulator may not fit, or may not be allowed
+            run.eval_env = prepare(OneEnv(self.vector, None), run.args)  # for its spaces alone
+        elif is_only_native(run.args):
+            run.eval_env = run.enter_context(make_env(run.args))
+        self.shape = cast(tuple, run.eval_env.observation_space.shape)
+        misfit = "The env's vectorised form has other spaces than its ordinary one. Add --no-native-envs."
+        require(self.vector.obs[0].numel() == math.prod(self.shape), misfit)
+        self.to_env = action_map(self.vector.env.single_action_space, run.device)
+
+    def seed(self) -> int:
+        return stream_seed(self.run.args.seed, "train", self.run.own_envs.start, self.run.step)
+
+    def restart(self) -> None:
+        self.vector.reset(self.seed())
+        start_training = getattr(self.vector.env.unwrapped, "start_training", None)
+        if start_training:  # the env may set its curriculum, and begin its episodes part-way
+            start_training(self.run.step // self.run.args.num_envs)
+        self.is_whole = np.full(len(self.run.own_envs), not start_training)  # only whole episodes are logged
+        self.returns = np.zeros(len(self.run.own_envs))
+        self.lengths = np.zeros(len(self.run.own_envs), int)
+        self.infos: list[dict[str, Any]] = []  # one for each step of the rollout
+
+    @property
+    def obs(self) -> Tensor:
+        return self.vector.obs.reshape(-1, *self.shape)
+
+    @property
+    def first(self) -> Tensor:
+        return self.vector.first
+
+    def step(self, action: Tensor) -> tuple[Tensor, ...]:
+        next_obs, *others = self.vector.step(self.to_env(action))
+        self.infos.append(wanted_info(self.run, self.vector.info))
+        return next_obs.reshape(-1, *self.shape), *others
+
+    def account_for(self, rollout: Any) -> None:
+        """Counts the rollout's steps, checks its numbers, and logs the episodes that ended in it."""
+        columns = torch.stack([rollout.reward, rollout.terminated | rollout.truncated, rollout.valid])
+        reward, done, valid = columns.cpu().numpy()
+        self.run.step += int(np.count_nonzero(valid))
+        extremes = torch.stack([*rollout.obs.aminmax(), *rollout.next_obs.aminmax()])
+        self.run.require_finite("The env's observation", extremes.cpu().numpy())
+        self.run.require_finite("The env's reward", reward)
+        for t, info in enumerate(self.infos):
+            self.returns += reward[t] * valid[t]
+            self.lengths += valid[t] > 0
+            ended = done[t] > 0
+            if ended.any():
+                info = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in info.items()}
+            for index in (ended & self.is_whole).nonzero()[0]:
+                self.run.log("charts/episodic_return", self.returns[index])
+                self.run.log("charts/episodic_length", self.lengths[index])
+                if info:
+                    self.run.log_episodes("charts", [info_of_one(info, index)])
+            self.is_whole |= ended
+            self.returns[ended] = 0
+            self.lengths[ended] = 0
+        self.infos.clear()
+
+    def play(self, seed: int, count: int, limit: int) -> list[dict[str, Any]]:
+        """The first episode of each of `count` envs. The first episodes to end would be the short ones."""
+        self.vector.reset(seed)
+        totals = np.zeros(count)
+        episodes: dict[int, dict[str, Any]] = {}
+        for _ in range(limit):
+            action = torch.as_tensor(self.run.agent.act(self.obs.cpu().numpy()))
+            _, reward, terminated, truncated, _ = self.vector.step(action)
+            self.run.steps_played += len(reward)
+            totals += reward[:count].cpu().numpy()
+            for index in set((terminated | truncated)[:count].cpu().nonzero().flatten().tolist()) - set(episodes):
+                info = info_of_one(self.vector.info.get("final_info", self.vector.info), index)
+                episodes[index] = info | {"return": totals[index], "cut": False}
+            if len(episodes) == count:
+                break
+        return [episodes.get(index, {"return": totals[index], "cut": True}) for index in range(count)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.restart()
+        if self.run.step and not self.run.own_envs.start:
+            warn("a vectorised env cannot be restored. Fresh episodes start.")
+
+
+def wanted_info(run: "VectorRun", info: dict[str, Any]) -> dict[str, Any]:
+    """A copy of the keys of --log-info, and of the masks that say which envs have them."""
+    last = info.get("final_info", info)
+    keys = [prefix + key for key in run.options.log_info for prefix in ("", "_")]
+    return {key: copy.deepcopy(last[key]) for key in keys if key in last}
+
+
+def info_of_one(info: dict[str, Any], index: int) -> dict[str, Any]:
+    """One env's numbers, out of a vectorised env's info."""
+    own = {}
+    for key, values in info.items():
+        mask = info.get(f"_{key}")
+        if getattr(values, "ndim", 0) == 1 and not key.startswith("_") and (mask is None or mask[index]):
+            own[key] = values[index].item() if isinstance(values, Tensor) else values[index]
+    return own
+
+
+class OneEnv(gym.Env):  # a VectorEnv of one, as an ordinary env
+    def __init__(self, vector: SteadyVectorEnv, render_mode: str | None) -> None:
+        self.vector = vector
+        self.observation_space = vector.env.single_observation_space
+        self.action_space = vector.env.single_action_space
+        self.render_mode = render_mode
+        self.metadata = dict(vector.env.metadata)
+
+    def unpack(self, obs: Tensor) -> Any:
+        space: Any = self.observation_space
+        if not self.vector.groups:
+            return obs[0].numpy().astype(space.dtype)
+        return gym.spaces.unflatten(gym.spaces.Dict([(key, space[key]) for key in self.vector.groups]), obs[0].numpy())
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        return self.unpack(self.vector.reset(int(self.np_random.integers(2**30)))), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        next_obs, reward, terminated, truncated, _ = self.vector.step(torch.as_tensor(np.asarray(action)[None]))
+        info = info_of_one(self.vector.info.get("final_info", self.vector.info), 0)
+        return self.unpack(next_obs), float(reward), bool(terminated), bool(truncated), info
+
+    def render(self) -> Any:
+        return self.vector.env.render()[0]
+
+    def close(self) -> None:
+        self.vector.env.close()
+
+
+# <<< shared: tensor envs
 ATARI = "ale_py.vector_env:AtariVectorEnv"
 
 
@@ -820,7 +1163,6 @@ def is_only_native(args: Args) -> bool:
 def is_native(args: Args) -> bool:
     """Wrappers are made for ordinary envs, so an env that has both forms is ordinary under them."""
     if is_only_native(args):
-        require(not args.train_wrappers, "--train-wrappers needs an ordinary env, and this one is vectorised.")
         return True
     return bool(native_source(args)) and args.native_envs and not args.env_wrappers and not args.train_wrappers
 
@@ -838,223 +1180,35 @@ def make_native_env(args: Args, num_envs: int, seed: int, **kwargs: Any) -> Any:
         make = functools.partial(source, seed=seed % 2**30)
     else:
         make = functools.partial(source)
-    with failing(f"Cannot make the vectorised {name_of(args.env_id)}", TypeError):
+    with failing(f"Cannot make the vectorised {name_of(args.env_id)}", ImportError, TypeError):
         env: Any = make(num_envs=num_envs, **keywords)
     require(hasattr(env, "single_action_space"), f"{name_of(args.env_id)} takes num_envs, so it must give a VectorEnv.")
-    return SteadyVectorEnv(apply_wrappers(env, args.env_wrappers))
+    env = apply_wrappers(env, args.env_wrappers)
+    return SteadyVectorEnv(env, torch.uint8 if is_frame_stack(env.single_observation_space) else torch.float32)
 
 
-def has_normalizer(env: Any) -> bool:
-    """Around a VectorEnv, or around the ordinary envs in one of Gymnasium's."""
-    if any(getattr(wrapper, "update_running_mean", False) for wrapper in wrappers_of(env)):
-        return True
-    if not isinstance(env.unwrapped, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv):
-        return False
-    return any(env.unwrapped.call("has_wrapper_attr", "update_running_mean"))
-
-
-def autoreset_mode(env: Any) -> AutoresetMode:
-    """A wrong guess would lose each episode's first step, or learn from a reset as if it were a step."""
-    own = {} if env.metadata is gym.vector.VectorEnv.metadata else env.metadata  # any env may write into that one
-    is_envpool = "envpool" in str(type(env.unwrapped).__mro__)
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or own.get("autoreset_mode") or (is_envpool and "NextStep")
-    example = """metadata = {"autoreset_mode": "SameStep"}, or "NextStep" if it resets in the step after an end"""
-    require(mode, f"A vectorised env must declare when it resets.\nGive it {example}.")
-    return AutoresetMode(mode)
-
-
-class SteadyVectorEnv:
-    """A VectorEnv in any autoreset mode, of arrays or of tensors, behind one interface. All that it gives is copied."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env
-        space = env.single_observation_space
-        require(isinstance(space, Box), f"A vectorised env must show a Box, not {space}. Flatten it in a wrapper.")
-        self.dtype = torch.uint8 if is_frame_stack(space) else torch.float32
-        self.mode = autoreset_mode(env)
-        self.device = torch.device("cpu")  # where its outputs go
-        self.home: torch.device | None = None  # where its own tensors are; None if it uses NumPy
-
-    def tensor(self, values: Any, dtype: torch.dtype) -> Tensor:
-        if not isinstance(values, Tensor):
-            values = torch.from_numpy(np.ascontiguousarray(values))
-        return values.to(dtype, copy=True).to(self.device)
-
-    def reset(self, seed: int) -> Tensor:
-        obs, self.info = self.env.reset(seed=seed % 2**30)  # Atari takes no more than 31 bits, with the env's index
-        self.home = obs.device if isinstance(obs, Tensor) else None
-        self.obs = self.tensor(obs, self.dtype)
-        self.resetting = torch.zeros(len(obs), dtype=torch.bool, device=self.device)
-        return self.obs
-
-    def step(self, action: Tensor) -> tuple[Tensor, ...]:
-        """Returns next_obs, reward, terminated, truncated, valid. Afterwards `obs` is what to act on."""
-        given = action.to(self.home) if self.home else action.cpu().numpy().astype(self.env.single_action_space.dtype)
-        obs, reward, own_terminated, own_truncated, self.info = self.env.step(given)
-        self.obs = self.tensor(obs, self.dtype)
-        next_obs = self.obs
-        reward = self.tensor(reward, torch.float32)
-        valid = ~self.resetting
-        terminated = self.tensor(own_terminated, torch.bool) & valid
-        truncated = self.tensor(own_truncated, torch.bool) & valid
-        done = terminated | truncated
-        if self.mode == AutoresetMode.NEXT_STEP:
-            self.resetting = done
-        elif self.mode == AutoresetMode.SAME_STEP:
-            next_obs = self.final_observations(done, truncated)
-        elif done.any():
-            mask = done.to(self.home) if self.home else done.cpu().numpy().copy()
-            obs, _ = self.env.reset(options={"reset_mask": mask})
-            self.obs = where_rows(done, self.tensor(obs, self.dtype), next_obs)
-        return next_obs, reward, terminated, truncated, valid
-
-    def final_observations(self, done: Tensor, truncated: Tensor) -> Tensor:
-        """Where an episode has ended, the env shows the next one's start, and keeps the true outcome in `info`."""
-        final = self.info.get("final_obs")
-        if final is None:
-            problem = "The env resets in the same step, so after a time limit its info must hold final_obs."
-            require(not truncated.any(), problem, 1)
-            return self.obs
-        if isinstance(final, np.ndarray) and final.dtype == object:  # None for an env that plays on
-            rows = zip(final, self.obs, strict=True)
-            return torch.stack([obs if last is None else self.tensor(last, self.dtype) for last, obs in rows])
-        return where_rows(done, self.tensor(final, self.dtype), self.obs)  # its other rows hold anything
-
-
-def where_rows(mask: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
-    return torch.where(mask.view(-1, *[1] * (others.ndim - 1)), chosen, others)
-
-
-def action_map(space: Any, device: str) -> Callable[[Tensor], Tensor]:
-    """A policy's `to_env`, for tensors."""
-    if not isinstance(space, Box):
-        start = torch.tensor(np.asarray(getattr(space, "start", 0), np.int64)).to(device)
-        return lambda action: start + action.reshape(-1, *space.shape)
-    scaler = ActionScaler(space)
-    bounds = np.stack([scaler.center, scaler.radius, space.low, space.high])
-    center, radius, low, high = torch.tensor(bounds, dtype=torch.float32).to(device)
-    return lambda action: (center + radius * action.reshape(-1, *space.shape)).clamp(low, high)
-
-
-class NativeEnvs:
-    """This rank's share of the envs, as one VectorEnv. Steps are counted and episodes logged once a rollout is over."""
-
-    def __init__(self, run: "DistributedRun") -> None:
-        self.run = run
-        self.vector = make_native_env(run.args, len(run.own_envs), self.seed())
-        run.callback(self.vector.env.close)
-        spoiled = "A normaliser spoils evaluation. Use --norm-obs or --norm-reward."
-        require(run.config or not has_normalizer(self.vector.env), spoiled)
-        self.vector.device = torch.device(run.device)
-        self.shape = cast(tuple, run.eval_env.observation_space.shape)
-        space = self.vector.env.single_observation_space
-        misfit = "The env's vectorised form has other spaces than its ordinary one. Add --no-native-envs."
-        require(math.prod(space.shape) == math.prod(self.shape), misfit)
-        self.to_env = action_map(self.vector.env.single_action_space, run.device)
-        self.restart()
-
-    def seed(self) -> int:
-        return stream_seed(self.run.args.seed, "train", self.run.own_envs.start, self.run.step)
-
-    def restart(self) -> None:
-        self.vector.reset(self.seed())
-        self.returns = np.zeros(len(self.run.own_envs))
-        self.lengths = np.zeros(len(self.run.own_envs), int)
-        self.infos: list[dict[str, Any]] = []  # one for each step of the rollout
-
-    @property
-    def obs(self) -> Tensor:
-        return self.vector.obs.reshape(-1, *self.shape)
-
-    def step(self, action: Tensor) -> tuple[Tensor, ...]:
-        next_obs, *others = self.vector.step(self.to_env(action))
-        self.infos.append(wanted_info(self.run, self.vector.info))
-        return next_obs.reshape(-1, *self.shape), *others
-
-    def account_for(self, rollout: Rollout) -> None:
-        """Counts the rollout's steps, checks its numbers, and logs the episodes that ended in it."""
-        columns = torch.stack([rollout.reward, rollout.terminated | rollout.truncated, rollout.valid])
-        reward, done, valid = columns.cpu().numpy()
-        self.run.step += int(np.count_nonzero(valid))
-        extremes = torch.stack([*rollout.obs.aminmax(), *rollout.next_obs.aminmax()])
-        self.run.require_finite("The env's observation", extremes.cpu().numpy())
-        self.run.require_finite("The env's reward", reward)
-        for t, info in enumerate(self.infos):
-            info = {key: value.cpu() if isinstance(value, Tensor) else value for key, value in info.items()}
-            self.returns += reward[t] * valid[t]
-            self.lengths += valid[t] > 0
-            for index in done[t].nonzero()[0]:
-                self.run.log("charts/episodic_return", self.returns[index])
-                self.run.log("charts/episodic_length", self.lengths[index])
-                if info:
-                    self.run.log_episodes("charts", [info_of_one(info, index)])
-            self.returns[done[t] > 0] = 0
-            self.lengths[done[t] > 0] = 0
-        self.infos.clear()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.restart()
-        if self.run.step and not self.run.own_envs.start:
-            warn("a vectorised env cannot be restored. Fresh episodes start.")
-
-
-def wanted_info(run: "DistributedRun", info: dict[str, Any]) -> dict[str, Any]:
-    """A copy of the keys of --log-info, and of the masks that say which envs have them."""
-    last = info.get("final_info", info)
-    keys = [prefix + key for key in run.options.log_info for prefix in ("", "_")]
-    return {key: copy.deepcopy(last[key]) for key in keys if key in last}
-
-
-def info_of_one(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """One env's numbers, out of a vectorised env's info."""
-    own = {}
-    for key, values in info.items():
-        mask = info.get(f"_{key}")
-        if getattr(values, "ndim", 0) == 1 and not key.startswith("_") and (mask is None or mask[index]):
-            own[key] = values[index].item() if isinstance(values, Tensor) else values[index]
-    return own
-
-
-class OneEnv(gym.Env):
-    """A VectorEnv of one, as an ordinary env."""
-
+class OneGame(OneEnv):  # of Atari's vectorised form
     def __init__(self, vector: SteadyVectorEnv, render_mode: str | None) -> None:
-        self.vector = vector
-        self.observation_space = vector.env.single_observation_space
-        self.action_space = vector.env.single_action_space
-        self.render_mode = render_mode
-        emulator = getattr(vector.env.unwrapped, "ale", None)
-        self.is_atari = emulator is not None
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15} if emulator else dict(vector.env.metadata)
-        self.can_serve = bool(emulator and emulator.get_action_set()[1].name == "FIRE")
+        super().__init__(vector, render_mode)
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
+        self.can_serve = vector.env.unwrapped.ale.get_action_set()[1].name == "FIRE"
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        obs = self.vector.reset(int(self.np_random.integers(2**30)))
+        obs, info = super().reset(seed=seed)
         self.lives = info_of_one(self.vector.info, 0).get("lives", 0)
         self.life_lost = False
-        return obs[0].numpy().astype(self.observation_space.dtype), {}
+        return obs, info
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self.can_serve and self.life_lost:  # Breakout waits for FIRE, perhaps for ever
             action = 1
-        next_obs, reward, terminated, truncated, _ = self.vector.step(torch.as_tensor(np.asarray(action)[None]))
-        info = info_of_one(self.vector.info.get("final_info", self.vector.info), 0)
+        obs, reward, terminated, truncated, info = super().step(action)
         self.life_lost = info.get("lives", 0) < self.lives
         self.lives = info.get("lives", 0)
-        obs = next_obs[0].numpy().astype(self.observation_space.dtype)
-        return obs, float(reward), bool(terminated), bool(truncated), info
+        return obs, reward, terminated, truncated, info
 
     def render(self) -> Any:
-        if self.is_atari:
-            return self.vector.obs[0, -1, :, :, None].expand(-1, -1, 3).numpy()
-        return self.vector.env.render()[0]
-
-    def close(self) -> None:
-        self.vector.env.close()
+        return self.vector.obs[0, -1, :, :, None].expand(-1, -1, 3).numpy()
 
 
 # ==== The run: options, logs, evaluation, checkpoints and the command line. Nothing here learns ====
@@ -1062,6 +1216,7 @@ ALGORITHM = "ppo_distributed"
 EVAL_EVERY = 100_000
 CHECKPOINT_EVERY = 1_000_000
 ASYNC_ENVS = False
+GPU_HIDDEN_SIZE = 0  # --device auto takes a GPU at any --hidden-size
 # >>> shared: run
 VERSION = "0.2.0"  # of the PlainRL that this script came from
 CHECKPOINT_SECONDS = 120  # a slow env may take days to reach --checkpoint-every
@@ -1081,7 +1236,7 @@ class Options:
     stop_return: float | None = None  # end the run once an evaluation reaches this mean return
     checkpoint_every: Natural = CHECKPOINT_EVERY  # most steps between checkpoints; 0: only when the run stops
     async_envs: bool = ASYNC_ENVS  # step the envs in worker processes
-    device: str = "auto"  # auto, cpu, cuda, cuda:1 or mps
+    device: str = "auto"  # cpu, cuda, cuda:1 or mps; auto: a CUDA GPU, unless the networks are small
     threads: Annotated[int, 1, 1024] = 1  # torch's CPU threads
     compile: bool = False  # use torch.compile, which needs a C++ compiler
     track: bool = False  # also log to Weights & Biases
@@ -1196,15 +1351,17 @@ def load(path: Path) -> dict[str, Any]:
 
 
 class Run(contextlib.ExitStack):  # it counts steps, and between iterations logs, evaluates, checkpoints and stops
-    def __init__(self, args: Args, options: Options) -> None:
+    def __init__(self, args: Args, options: Options, make_eval_env: Callable | None = None) -> None:
         super().__init__()
         check_flags(args, options)
         self.args = args
         self.options = options
-        self.device = {"auto": "cuda" if torch.cuda.is_available() else "cpu"}.get(options.device, options.device)
+        wants_gpu = getattr(args, "hidden_size", 0) >= GPU_HIDDEN_SIZE and torch.cuda.is_available()
+        self.device = {"auto": "cuda" if wants_gpu else "cpu"}.get(options.device, options.device)
         with failing(f"--device {self.device} is not available", Exception):
             torch.zeros(1, device=self.device).item()
         torch.set_num_threads(options.threads)
+        torch.backends.cudnn.deterministic = True  # or a convolution's gradient may differ from one run to the next
         warn.cache_clear()
         self.id = os.urandom(4).hex()
         name = re.sub(r"[^\w.-]", "_", f"{name_of(args.env_id)[-80:]}__{options.exp_name[:40]}__{args.seed}__{self.id}")
@@ -1220,7 +1377,7 @@ class Run(contextlib.ExitStack):  # it counts steps, and between iterations logs
         self.rows: list[tuple[int, str, str, float]] = []  # that are still to be written
         self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
         with seed_all(stream_seed(args.seed, "global"), self.device) as undo, contextlib.ExitStack() as closing:
-            self.eval_env = closing.enter_context(make_env(args))
+            self.eval_env = closing.enter_context((make_eval_env or make_env)(args))
             learns = [getattr(x, "update_running_mean", hasattr(x, "obs_rms")) for x in wrappers_of(self.eval_env)]
             require(self.config or not any(learns), "A normaliser spoils evaluation. Use --norm-obs or --norm-reward.")
             self.push(undo.pop_all())  # from here on, it is the run's end that gives the generators back
@@ -1468,8 +1625,8 @@ def from_json(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def json_flags(args: Args) -> dict[str, Any]:
-    wrappers = {name: [*map(name_of, getattr(args, name))] for name in ("env_wrappers", "train_wrappers")}
-    return to_json(vars(args) | wrappers | {"env_id": name_of(args.env_id)})
+    wrappers = {name: [*map(name_of, getattr(args, name))] for name in vars(args) if name.endswith("_wrappers")}
+    return to_json(vars(args) | wrappers | {name: name_of(x) for name, x in vars(args).items() if callable(x)})
 
 
 def check_flags(args: Args, options: Options) -> None:
@@ -1485,15 +1642,15 @@ def check_flags(args: Args, options: Options) -> None:
     require(options.eval_episodes or options.stop_return is None, "--stop-return needs --eval-episodes above 0.")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """Empty if the folder is free. A flag that is newer than the run gets the value that does as the run did."""
+def read_config(folder: Path) -> dict[str, Any]:  # empty if it is free; a newer flag or default yields to the run's
     if not any(folder.glob("[!.]*")):
         return {}
     with failing(f"Choose a new --run-dir. {folder} has no config.json for this script", Exception):
         config = json.loads((folder / "config.json").read_bytes())
         kind = f"{config['algorithm']} in format {config['format']}"
         require(kind == f"{ALGORITHM} in format 1", f"it holds a run of {kind}.")
-        added = {x.name: x.metadata["was"] for x in fields(Args) if x.metadata and x.name not in config["args"]}
+        former = {x.name: x.metadata["was"] for x in fields(Args) if x.metadata}
+        added = {name: value for name, value in former.items() if config["args"].get(name, value) == value}
         return config | {"added": added, "flags": (Args(**added | config["args"]), Options(**config["options"]))}
 
 
@@ -1514,6 +1671,45 @@ def parse_flags(argv: list[str]) -> tuple[Args, Options]:
 
 
 # <<< shared: run
+# >>> shared: vector run
+class VectorRun(Run):
+    """Opens a vectorised env itself. A simulator of tensors is built only once, so evaluation has to borrow it."""
+
+    def __init__(self, args: Args, options: Options) -> None:
+        super().__init__(args, options, (lambda _: gym.Env()) if is_only_native(args) else make_env)
+        self.episodes: list[dict[str, Any]] = []  # played side by side, and not yet handed out
+        self.steps_played = 0
+        self.next_evaluation = 0
+        try:
+            self.own_envs = self.share_of_envs()
+            self.native_envs = NativeEnvs(self) if is_native(args) else None
+        except BaseException:
+            self.close()
+            raise
+
+    def share_of_envs(self) -> range:
+        return range(self.args.num_envs)
+
+    def play_episode(self, seed: int) -> dict[str, Any]:
+        if not (self.native_envs and self.native_envs.is_only_env):
+            return super().play_episode(seed)
+        if not self.episodes:
+            count = min(self.options.eval_episodes, len(self.own_envs))
+            self.episodes = self.native_envs.play(seed, count, self.options.eval_max_steps or 200_000)
+        return self.episodes.pop(0)
+
+    def evaluate(self) -> None:
+        if self.step < self.next_evaluation and not self.finished:
+            return
+        self.episodes = []
+        self.steps_played = 0
+        super().evaluate()
+        if self.native_envs and self.steps_played:
+            self.native_envs.restart()
+            self.next_evaluation = self.step + 10 * self.steps_played  # or it might evaluate more than it trains
+
+
+# <<< shared: vector run
 
 
 # ---- Multi-GPU and distributed runs. Each rank is a process that runs this whole script. Rank 0 alone uses the folder.
@@ -1601,7 +1797,7 @@ class RankGenerators:
             self.seed()
 
 
-class DistributedRun(Run):
+class DistributedRun(VectorRun):
     """All ranks go through the same events at the same steps, since they count steps together."""
 
     SHARED_OUT = ("envs", "reward_scaler", "rank_generators")  # the parts of which each rank has a share
@@ -1609,18 +1805,16 @@ class DistributedRun(Run):
     def __init__(self, args: Args, options: Options) -> None:
         choose_own_gpu(options.device)
         super().__init__(args, options)
-        try:
-            self.enter_context(joined_ranks(self.device))
-            self.rank = dist.get_rank() if dist.is_initialized() else 0
-            self.ranks = dist.get_world_size() if dist.is_initialized() else 1
-            self.require_agreement()
-        except BaseException:
-            self.close()
-            raise
-        share = args.num_envs // self.ranks
-        self.own_envs = range(self.rank * share, (self.rank + 1) * share)
         self.held: list[tuple[str, float]] | None = None  # what this rank has logged in this iteration
         self.pooled: list[Pooled] = []
+
+    def share_of_envs(self) -> range:
+        self.enter_context(joined_ranks(self.device))
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
+        self.require_agreement()
+        share = self.args.num_envs // self.ranks
+        return range(self.rank * share, (self.rank + 1) * share)
 
     def require_agreement(self) -> None:
         uneven = f"--num-envs must be a multiple of the {self.ranks} ranks, not {self.args.num_envs}."

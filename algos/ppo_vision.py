@@ -419,9 +419,7 @@ class Minimizer:  # `minimize(loss_fn, *inputs)` takes a gradient step, and retu
 
 # <<< shared: minimizer
 # >>> shared: normalizer
-class Normalizer(nn.Module):
-    """Standardises with a running mean and variance. A Module, so that it is saved with the Agent that needs it."""
-
+class Normalizer(nn.Module):  # standardises with a running mean and variance; a Module, to be saved with its Agent
     PRIOR = 1e-4  # the weight of a made-up first sample, which stands in until there is data
 
     def __init__(self, size: int, enabled: bool = True) -> None:
@@ -490,9 +488,7 @@ class RewardScaler:
 
 # <<< shared: reward scaler
 # >>> shared: action scaler
-class ActionScaler:
-    """Maps the agent's flat actions onto a Box: [-1, 1] becomes each dimension's own range, if it has one."""
-
+class ActionScaler:  # maps the agent's flat actions onto a Box: [-1, 1] becomes each dimension's range, if it has one
     def __init__(self, space: Any) -> None:
         remedy = "Try ppo_discrete.py, with --env-wrappers plainrl.benchmark.wrappers:MultiDiscreteActions if need be."
         require(isinstance(space, Box) and space.low.dtype.kind == "f", f"Cannot act in {space}.\n{remedy}")
@@ -774,6 +770,7 @@ ALGORITHM = "ppo_vision"
 EVAL_EVERY = 10_000
 CHECKPOINT_EVERY = 50_000
 ASYNC_ENVS = False
+GPU_HIDDEN_SIZE = 0  # --device auto takes a GPU at any --hidden-size
 # >>> shared: run
 VERSION = "0.2.0"  # of the PlainRL that this script came from
 CHECKPOINT_SECONDS = 120  # a slow env may take days to reach --checkpoint-every
@@ -793,7 +790,7 @@ class Options:
     stop_return: float | None = None  # end the run once an evaluation reaches this mean return
     checkpoint_every: Natural = CHECKPOINT_EVERY  # most steps between checkpoints; 0: only when the run stops
     async_envs: bool = ASYNC_ENVS  # step the envs in worker processes
-    device: str = "auto"  # auto, cpu, cuda, cuda:1 or mps
+    device: str = "auto"  # cpu, cuda, cuda:1 or mps; auto: a CUDA GPU, unless the networks are small
     threads: Annotated[int, 1, 1024] = 1  # torch's CPU threads
     compile: bool = False  # use torch.compile, which needs a C++ compiler
     track: bool = False  # also log to Weights & Biases
@@ -908,15 +905,17 @@ def load(path: Path) -> dict[str, Any]:
 
 
 class Run(contextlib.ExitStack):  # it counts steps, and between iterations logs, evaluates, checkpoints and stops
-    def __init__(self, args: Args, options: Options) -> None:
+    def __init__(self, args: Args, options: Options, make_eval_env: Callable | None = None) -> None:
         super().__init__()
         check_flags(args, options)
         self.args = args
         self.options = options
-        self.device = {"auto": "cuda" if torch.cuda.is_available() else "cpu"}.get(options.device, options.device)
+        wants_gpu = getattr(args, "hidden_size", 0) >= GPU_HIDDEN_SIZE and torch.cuda.is_available()
+        self.device = {"auto": "cuda" if wants_gpu else "cpu"}.get(options.device, options.device)
         with failing(f"--device {self.device} is not available", Exception):
             torch.zeros(1, device=self.device).item()
         torch.set_num_threads(options.threads)
+        torch.backends.cudnn.deterministic = True  # or a convolution's gradient may differ from one run to the next
         warn.cache_clear()
         self.id = os.urandom(4).hex()
         name = re.sub(r"[^\w.-]", "_", f"{name_of(args.env_id)[-80:]}__{options.exp_name[:40]}__{args.seed}__{self.id}")
@@ -932,7 +931,7 @@ class Run(contextlib.ExitStack):  # it counts steps, and between iterations logs
         self.rows: list[tuple[int, str, str, float]] = []  # that are still to be written
         self.rng = np.random.default_rng(stream_seed(args.seed, "agent"))
         with seed_all(stream_seed(args.seed, "global"), self.device) as undo, contextlib.ExitStack() as closing:
-            self.eval_env = closing.enter_context(make_env(args))
+            self.eval_env = closing.enter_context((make_eval_env or make_env)(args))
             learns = [getattr(x, "update_running_mean", hasattr(x, "obs_rms")) for x in wrappers_of(self.eval_env)]
             require(self.config or not any(learns), "A normaliser spoils evaluation. Use --norm-obs or --norm-reward.")
             self.push(undo.pop_all())  # from here on, it is the run's end that gives the generators back
@@ -1180,8 +1179,8 @@ def from_json(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def json_flags(args: Args) -> dict[str, Any]:
-    wrappers = {name: [*map(name_of, getattr(args, name))] for name in ("env_wrappers", "train_wrappers")}
-    return to_json(vars(args) | wrappers | {"env_id": name_of(args.env_id)})
+    wrappers = {name: [*map(name_of, getattr(args, name))] for name in vars(args) if name.endswith("_wrappers")}
+    return to_json(vars(args) | wrappers | {name: name_of(x) for name, x in vars(args).items() if callable(x)})
 
 
 def check_flags(args: Args, options: Options) -> None:
@@ -1197,15 +1196,15 @@ def check_flags(args: Args, options: Options) -> None:
     require(options.eval_episodes or options.stop_return is None, "--stop-return needs --eval-episodes above 0.")
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """Empty if the folder is free. A flag that is newer than the run gets the value that does as the run did."""
+def read_config(folder: Path) -> dict[str, Any]:  # empty if it is free; a newer flag or default yields to the run's
     if not any(folder.glob("[!.]*")):
         return {}
     with failing(f"Choose a new --run-dir. {folder} has no config.json for this script", Exception):
         config = json.loads((folder / "config.json").read_bytes())
         kind = f"{config['algorithm']} in format {config['format']}"
         require(kind == f"{ALGORITHM} in format 1", f"it holds a run of {kind}.")
-        added = {x.name: x.metadata["was"] for x in fields(Args) if x.metadata and x.name not in config["args"]}
+        former = {x.name: x.metadata["was"] for x in fields(Args) if x.metadata}
+        added = {name: value for name, value in former.items() if config["args"].get(name, value) == value}
         return config | {"added": added, "flags": (Args(**added | config["args"]), Options(**config["options"]))}
 
 

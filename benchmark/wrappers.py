@@ -167,3 +167,64 @@ class NoisyReward(gym.RewardWrapper):
 
     def reward(self, reward: Any) -> Any:
         return reward + self.rng.normal(0, self.std)
+
+
+class Mjlab(gym.vector.VectorEnv):
+    """A task of mjlab as a VectorEnv of tensors. It is named in --env-id, with `task` in --env-kwargs.
+
+    Its actions are unbounded, and flash_sac.py needs bounds: `action_limit` gives them.
+    """
+
+    def __init__(
+        self,
+        num_envs: int,
+        task: str,
+        seed: int = 0,
+        device: str | None = None,
+        action_limit: float = np.inf,
+        render_mode: str | None = None,
+    ) -> None:
+        import torch
+        from mjlab.envs import ManagerBasedRlEnv
+        from mjlab.tasks.registry import list_tasks, load_env_cfg
+
+        if task not in list_tasks():
+            raise TypeError(f"mjlab has no task {task!r}, only {', '.join(list_tasks())}")
+        settings = load_env_cfg(task)
+        settings.scene.num_envs = num_envs
+        settings.seed = seed
+        device = device or (f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
+        self.simulator = ManagerBasedRlEnv(settings, device, render_mode)
+        self.num_envs = num_envs
+        self.render_mode = render_mode
+        self.metadata = self.simulator.metadata | {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+        groups = self.renamed(self.simulator.single_observation_space.spaces)
+        self.single_observation_space = Dict({key: Box(-np.inf, np.inf, part.shape) for key, part in groups.items()})
+        self.single_action_space = Box(-action_limit, action_limit, self.simulator.single_action_space.shape)
+        self.observation_space = gym.vector.utils.batch_space(self.single_observation_space, num_envs)
+        self.action_space = gym.vector.utils.batch_space(self.single_action_space, num_envs)
+
+    @staticmethod
+    def renamed(groups: dict[str, Any]) -> dict[str, Any]:
+        return {"policy" if name == "actor" else name: group for name, group in groups.items()}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, _ = self.simulator.reset(seed=seed)
+        return self.renamed(obs), {}
+
+    def start_training(self, steps: int) -> None:
+        """Curricula go by this counter. As under rsl_rl, the envs do not all reach their time limit together."""
+        self.simulator.common_step_counter = steps
+        self.simulator.episode_length_buf.random_(self.simulator.max_episode_length)
+
+    def step(self, actions: Any) -> Any:
+        obs, reward, terminated, truncated, _ = self.simulator.step(actions)
+        if self.simulator.cfg.is_finite_horizon:  # the time limit is part of the task
+            terminated = terminated | truncated
+        return self.renamed(obs), reward, terminated, truncated, {}
+
+    def render(self) -> Any:
+        return (self.simulator.render(),)
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.simulator.close()

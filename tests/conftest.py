@@ -1,4 +1,7 @@
-"""A test that takes `script` runs on each script that its `only` mark admits, or with the mark `once` on just one."""
+"""A test that takes `script` runs on each script that its `only` mark admits, or with the mark `once` on just one.
+
+A script that has no env gets only the tests that are marked `no_env`.
+"""
 
 import gc
 import os
@@ -11,6 +14,8 @@ from harness import BY_NAME, OURS, Script
 from benchmark.checking.verdicts import CannotRun
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tests are the same with a GPU and without; `plainrl check-device` uses it
 
 CHECK_OF_TEST = {  # a script that is exempt from a check is exempt from the test that runs it
     "test_a_time_limit_is_not_a_death": "time limit",
@@ -26,6 +31,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(condition): the scripts that a test applies to: a function, or names")
     config.addinivalue_line("markers", "once(by=None): run on one script, or on one for each value of by(script)")
+    config.addinivalue_line("markers", "no_env: it holds for a script that has no env, too")
     config.addinivalue_line("markers", "slow: left out by --script")
     chosen = config.getoption("--script")
     if chosen and chosen not in BY_NAME and not Path(chosen).is_file():
@@ -57,6 +63,8 @@ def pytest_generate_tests(metafunc):
     if "script" in metafunc.fixturenames:
         marks = list(metafunc.definition.iter_markers("only"))
         ours = [script for script in OURS if all(admits(mark, script) for mark in marks)]
+        if not metafunc.definition.get_closest_marker("no_env"):
+            ours = [script for script in ours if script.has("gym_make")]
         assert ours, "this test applies to no script"
         if once := metafunc.definition.get_closest_marker("once"):
             ours = one_of_each(ours, once.kwargs.get("by", lambda _: None))

@@ -128,7 +128,12 @@ def refused_resume(script, folder, **flags):
 
 
 def snapshot(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def local_envs(run):
+    envs = run.parts["envs"]
+    return getattr(envs, "envs", envs).local  # some scripts have a layer of tensors around them
 
 
 def actions_taken(env):

@@ -13,7 +13,7 @@ class Counters(VectorEnv):
     It reuses its arrays. With a device, it gives and demands tensors.
     """
 
-    def __init__(self, num_envs, mode="NextStep", device=None, shows=1.0, tells_final=True):
+    def __init__(self, num_envs, mode="NextStep", device=None, shows=1.0, tells_final=True, acts_in_box=False):
         self.num_envs = num_envs
         self.metadata = {"autoreset_mode": AutoresetMode(mode)}
         self.mode = mode
@@ -21,7 +21,7 @@ class Counters(VectorEnv):
         self.shows = float(shows)
         self.tells_final = tells_final
         self.single_observation_space = gym.spaces.Box(0, 9, (1,))
-        self.single_action_space = gym.spaces.Discrete(3, start=-1)
+        self.single_action_space = gym.spaces.Box(-1, 1, (1,)) if acts_in_box else gym.spaces.Discrete(3, start=-1)
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.odd = torch.arange(num_envs, device=device) % 2 == 1
@@ -101,3 +101,68 @@ class Undeclared(Counters):
 
 def normalized_inside(num_envs):
     return SyncVectorEnv([lambda: gym.wrappers.NormalizeReward(gym.make("CartPole-v1"))] * num_envs)
+
+
+class Simulator(VectorEnv):
+    """As Isaac Lab: tensors in a Dict, a reset within the step, no last observation, and only one in a process.
+
+    `policy` shows a target and the episode's step. An action is paid 1 less its distance from the target. `critic`
+    shows the target again, and minus the step. Env i is cut after 3 + i % 2 steps.
+    """
+
+    made = []  # noqa: RUF012
+
+    def __init__(self, num_envs, device="cpu"):
+        assert all(other.closed for other in Simulator.made), "a second simulator is not allowed"
+        Simulator.made.append(self)
+        self.num_envs = num_envs
+        self.device = device
+        shown = gym.spaces.Box(-np.inf, np.inf, (2,))
+        self.single_observation_space = gym.spaces.Dict({"policy": shown, "critic": shown})
+        self.single_action_space = gym.spaces.Box(-1, 1, (1,))
+        self.lengths = 3 + torch.arange(num_envs, device=device) % 2
+
+    def observe(self):
+        self.target = torch.rand(self.num_envs, device=self.device) - 0.5
+        return {"critic": torch.stack([self.target, -self.t], 1), "policy": torch.stack([self.target, self.t], 1)}
+
+    def reset(self, *, seed=None, options=None):
+        self.t = torch.zeros(self.num_envs, device=self.device)
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = 1 - (action[:, 0] - self.target).abs()
+        truncated = self.t + 1 >= self.lengths
+        self.t = (self.t + 1) * ~truncated
+        return self.observe(), reward, torch.zeros_like(truncated), truncated, {}
+
+
+class Staggered(Simulator):
+    def start_training(self, steps):
+        self.starts = [*getattr(self, "starts", []), steps]
+        self.t = self.t + 2
+
+
+class Secretive(gym.Env):
+    """An ordinary env with a privileged critic."""
+
+    observation_space = gym.spaces.Dict({"policy": gym.spaces.Box(0, 9, (1,)), "critic": gym.spaces.Box(0, 9, (2,))})
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return {"critic": np.float32([2, 3]), "policy": np.float32([1])}, {}
+
+    def step(self, action):
+        return self.reset()[0], 1.0, True, False, {}
+
+
+class Misdeclared(Counters):
+    def __init__(self, num_envs):
+        super().__init__(num_envs, "SameStep")
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
+
+class ColumnOfRewards(Counters):
+    def step(self, action):
+        obs, reward, *others = super().step(action)
+        return obs, reward[:, None], *others

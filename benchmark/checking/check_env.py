@@ -1,9 +1,10 @@
 """Test an env before training on it: Gymnasium's or PettingZoo's own checker, and what hurts learning or a resumed run.
 
-It plays at random, names each fault with its remedy, and gives a command to start with. The exit status is 1 if there
-is a fault, and 0 if there are only notes.
+It plays at random, names each fault with its remedy, and gives a command to start with. It takes vectorised envs too.
+The exit status is 1 if there is a fault, and 0 if there are only notes.
 """
 
+import contextlib
 import functools
 import statistics
 import sys
@@ -19,7 +20,7 @@ import tyro
 
 from ..core.configs import parse_object
 from ..core.envs import EnvMistake, look_in_current_folder, make_user_env
-from .env_checks import teams
+from .env_checks import teams, vectors
 from .env_checks.advice import as_choices, first_command, fitting_scripts, needs_choices, no_script
 from .env_checks.endings import ending_findings
 from .env_checks.episodes import Episode, Observer, survey
@@ -143,8 +144,21 @@ def examine_team(flags: Flags, keywords: dict[str, Any], report: Report) -> None
     report.findings += findings
 
 
+def examine_vector(vector: Any, flags: Flags, report: Report) -> None:
+    with contextlib.closing(vector.env):
+        observer = Observer(vector.env.single_observation_space)
+        found = vectors.survey(vector, observer, flags.steps, flags.seconds)
+    report.facts |= vectors.describe(vector) | describe_play(found.episodes)
+    report.findings += play_findings(observer, found.episodes)
+    report.findings += vectors.autoreset_findings(vector, found)
+    report.scripts = vectors.fitting_scripts(vector)
+
+
 def examine(flags: Flags, keywords: dict[str, Any], report: Report) -> None:
     """No multi-agent env passes for one agent's. Asking first would open every env once more."""
+    if vector := vectors.open_vector(flags.env_id, keywords, flags.env_wrappers):
+        examine_vector(vector, flags, report)
+        return
     try:
         examine_one_agent(functools.partial(make_user_env, flags.env_id, keywords, flags.env_wrappers), flags, report)
         return

@@ -16,6 +16,7 @@ import torch
 from ..core.scripts import load_script, ours
 from . import envs
 from .demonstrations import record_demonstrations
+from .envs.language import tiny_model
 from .envs.probe import Probe
 from .table import TABLE, TINY
 from .teachers import train_teacher
@@ -87,12 +88,14 @@ class Script:
 
     def probe(self, **kwargs: Any) -> dict[str, Any]:
         """Flags for a Probe env that suits this script."""
+        if self.actions == ["text"]:
+            return {"env_id": self.full_name(self.row.probe)}
         spaces = {"obs": "image" if self.pixels else "vector", "action": self.actions[0]}
         return {"env_id": self.full_name(self.row.probe), "env_kwargs": spaces | kwargs}
 
     def full_name(self, env_id: str) -> str:
         """With `envs` and `envs.FILE` as the modules that they stand for."""
-        env_id = re.sub(r"\benvs\.", f"{envs.__name__}.", env_id)
+        env_id = re.sub(r"(?<![.\w])envs\.", f"{envs.__name__}.", env_id)
         return re.sub("^envs:", f"{self.envs_module}:", env_id)
 
     def flags(self, **flags: Any) -> dict[str, Any]:
@@ -109,6 +112,8 @@ class Script:
         return self.with_data(flags)
 
     def with_data(self, flags: dict[str, Any]) -> dict[str, Any]:
+        if self.actions == ["text"]:
+            return {"model": tiny_model()} | flags | {"reward": self.full_name(flags["reward"])}
         if self.original.has("dataset") and "dataset" not in flags:
             return flags | {"dataset": self.demonstrations(flags["env_id"], flags.get("env_kwargs", {}))}
         if self.original.has("teachers") and "teachers" not in flags:

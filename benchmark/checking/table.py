@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Row:
-    actions: str  # the kinds of action space that it takes: box, discrete, multi
+    actions: str  # the kinds of action space that it takes: box, discrete, multi; or text, with no env
     smoke: dict[str, Any]  # flags of a task that it learns in seconds; `envs` is this folder's package of that name
     threshold: float  # the return that it must reach there; tests/measure_thresholds.py shows the margin
     pixels: bool = False
@@ -153,6 +153,18 @@ TABLE = {
     "ddpg": Row("box", dict(PENDULUM, learning_rate=2e-3), -500),
     "td3": Row("box", dict(PENDULUM, learning_rate=2e-3), -500),
     "sac": Row("box", dict(PENDULUM, policy_lr=2e-3, q_lr=2e-3), -500),
+    "flash_sac": Row(
+        "box",
+        dict(env_id="envs.hard:Homing", total_timesteps=1500, learning_starts=100, gamma=0.5, hidden_size=32)
+        | dict(num_blocks=1, n_atoms=51, batch_size=64, learning_rate=1e-2, tau=0.05, train_frequency=2)
+        | dict(train_wrappers=["envs.hard:thousandfold"]),
+        -2.2,
+        tiny=dict(num_blocks=1),
+        exempt={
+            "test_the_learning_rate_falls_linearly": "it falls along a cosine",
+            "test_a_loss_that_overflows_stops_the_run_and_the_good_checkpoint_stays": "its loss is bounded",
+        },
+    ),
     "td7": Row(
         "box",
         dict(env_id="envs.hard:Homing", total_timesteps=2000, learning_starts=200, gamma=0.8, hidden_size=32)
@@ -199,6 +211,16 @@ TABLE = {
         dict(env_id="envs.games:Signal", total_timesteps=10_000, num_steps=16, hidden_size=32),
         0.95,
         probe="envs.games:Solo",
+    ),
+    "grpo": Row(
+        "text",
+        dict(env_id="envs.language:echo", reward="envs.language:first_word", max_new_tokens=2, learning_rate=0.01)
+        | dict(total_timesteps=2560, prompts_per_pass=8, held_out=0.25),
+        0.9,
+        probe="envs.language:echo",
+        tiny=dict(reward="envs.language:first_word", num_prompts=2, group_size=4, max_new_tokens=2, kl_coef=0.1)
+        | dict(learning_rate=0.01),
+        exempt=NO_VALUES,
     ),
     "sac_ae": Row(
         "box",

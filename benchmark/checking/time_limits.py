@@ -28,6 +28,8 @@ def learned_value(script: Script, folder: Path, ending: str) -> float:
     if original.has("lap_priority"):  # below 1 it discounts rare errors, as a Huber loss does
         flags["prioritized_replay_alpha"] = 1
     flags["total_timesteps"] = 500
+    if original.has("ReturnScale"):  # with weights of length 1, a sharp distribution needs width, and large biases
+        flags |= {"hidden_size": 32, "learning_rate": 0.05, "batch_size": 32}
     if original.has("collect"):
         flags["total_timesteps"] = 2000
         flags["learning_rate"] = 0.5 if original.has("max_kl") else 0.03
@@ -54,6 +56,9 @@ def state_value(script: Script, agent: Any, obs: np.ndarray) -> float:
         return agent.value(agent.remember(inputs, torch.zeros_like(agent.state))[0]).item()
     if original.has("collect") or original.has("expectile"):
         return agent.value(inputs).item()
+    if original.has("ReturnScale"):
+        action = script.module.to_torch(agent.act(obs)[None], agent)
+        return (agent.critics.eval()(inputs, action).exp() @ agent.atoms).mean().item()
     if original.has("Assessment"):
         zs = agent.online.encoder.state(inputs)
         return agent.online.q(inputs, zs, agent.online.action(inputs, zs)).mean().item()

@@ -8,14 +8,19 @@ MAX_DEPTH = 100  # levels of tables and lists; Python's own parsers give up, wit
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 # What a run did if it is older than the flag: in one script, and in all of them.
 ADDED_TO_ATARI = {"auto_fire": False, "grayscale": True, "round_pixels": True}
+ADDED_FOR_SIMULATORS: dict[str, Any] = {"layer_sizes": [], "activation": "tanh", "init_log_std": -0.5}
+ADDED_FOR_SIMULATORS |= {"clip_vloss": False, "desired_kl": None}
 ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "dqn_atari": {"scale_pixels": True, "orthogonal_init": False, **ADDED_TO_ATARI},
     "rainbow_atari": {"orthogonal_init": False, **ADDED_TO_ATARI},
     "ppo_atari": ADDED_TO_ATARI,
     "dqfd": ADDED_TO_ATARI,
-    "sac_ae": {"autoencoder_updates": 0, "round_pixels": True, "partial_obs": True},
-    "sac_her": {"extra_reward": "drop"},
+    "sac_ae": {"autoencoder_updates": 0, "round_pixels": True, "partial_obs": True, "updates_per_step": 1},
+    "sac_her": {"extra_reward": "drop", "updates_per_step": 1},
+    **{name: {"updates_per_step": 1} for name in ("ddpg", "td3", "sac", "td7")},
     "iql": {"held_out": 0.1},
+    "ppo_continuous": {"gamma": 0.99},
+    "ppo_distributed": {"privileged_critic": False, **ADDED_FOR_SIMULATORS},
     "ppo_vision": {"partial_obs": True},
     "ppo_icm": {"partial_obs": True},
     "qmix": {"norm_reward": False, "action_masks": False},

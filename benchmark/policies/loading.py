@@ -12,7 +12,7 @@ from .outputs import PlayError
 from .policy import build_agent, open_run, read_saved
 
 # The scripts' wrappers that reshape each observation by itself, and so can be applied without an env.
-RESHAPERS = ("DtypeObservation", "FlattenObservation", "Packed", "Body")
+RESHAPERS = ("DtypeObservation", "FlattenObservation", "Packed", "Body", "Privileged")
 
 
 def peel(env: Any) -> tuple[gym.Env, list[Any]]:

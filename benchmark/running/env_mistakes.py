@@ -28,6 +28,8 @@ def wrapper_words(args: Any) -> list[Any]:
 def env_mistake(args: Any, errors: list[BaseException]) -> str | None:
     """In the names and keywords of --env-id and the wrappers. `errors` are what ended the run."""
     found: list[str] = []
+    if not hasattr(args, "env_kwargs"):  # its --env-id names prompts
+        return None
     with trying(found, EnvMistake):
         for env_id in args.env_id.split(","):  # a script may take several
             find_env(env_id.strip())

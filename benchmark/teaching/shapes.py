@@ -53,7 +53,7 @@ def observed_shapes(script: Script, functions: list[str]) -> dict[str, list[str 
         return call
 
     spies: dict[str, Any] = {name: noting(name, getattr(script.module, name)) for name in functions}
-    flags = script.known(**FLAGS) | {"num_envs": script.row.tiny.get("num_envs", ENVS), "total_timesteps": 320}
+    flags = script.known(**FLAGS, num_envs=script.row.tiny.get("num_envs", ENVS), total_timesteps=320)
     if "discrete" in script.actions:
         flags |= script.probe(action="discrete")
     with contextlib.ExitStack() as stack:

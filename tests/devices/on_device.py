@@ -47,6 +47,23 @@ def tensor_env(script, folder):
     assert {length for _, length in metrics(folder / "4", "charts/episodic_length")} == {3, 4}
 
 
+def simulator(script, folder):
+    """Twice the steps in an iteration, with a privileged critic and no last observation."""
+    flags = {"env_id": "vector_envs:Simulator", "env_kwargs": {"device": "sim"}, "device": "sim", "log_info": []}
+    counts = []
+    for length in (4, 8):
+        totals = []
+
+        def watch(run, totals=totals, length=length):
+            run.native_envs.stride = length
+            totals.append(simulated.TRANSFERS.total())
+
+        with script.watching(watch):
+            script.train(folder / str(length), total_timesteps=128, **flags, **script.known(num_steps=length))
+        counts.append(totals[2] - totals[1])
+    assert counts[0] == counts[1], f"transfers grow with the steps of an iteration: {counts}"
+
+
 def checked_by_the_command(script, folder):
     trials = Trials("sim", math.inf)
     print(trials.attempt(trials.resumes, script.name))

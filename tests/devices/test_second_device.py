@@ -17,6 +17,7 @@ def on_device(trial, path, folder):
     return Command(HERE / "on_device.py", [trial, path, folder / "runs"], folder, prelude=prelude).wait()
 
 
+@pytest.mark.no_env
 def test_it_trains_resumes_exactly_and_moves_between_devices(script, tmp_path):
     command = on_device("trains_and_resumes", script.path, tmp_path)
     assert command.status == 0, command.output
@@ -55,6 +56,12 @@ def test_a_loss_that_overflows_ends_the_run(tmp_path):
 
 def test_an_env_of_tensors_is_stepped_without_a_transfer(tmp_path):
     command = on_device("tensor_env", BY_NAME["ppo_distributed"].path, tmp_path)
+    assert command.status == 0, command.output
+
+
+@pytest.mark.only("NativeEnvs")
+def test_a_simulator_is_stepped_and_learned_from_without_a_transfer(script, tmp_path):
+    command = on_device("simulator", script.path, tmp_path)
     assert command.status == 0, command.output
 
 

@@ -42,6 +42,7 @@ def notices(check, script, mistake):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.no_env
 def test_no_planted_mistake_passes(script):
     """A function that stands in several scripts is tried in the first."""
     survivors = []

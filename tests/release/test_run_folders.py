@@ -39,7 +39,19 @@ def test_a_run_folder_of_format_1_resumes_and_plays(script, fixtures, tmp_path, 
 
 
 @pytest.mark.slow
-@pytest.mark.only(lambda script: script.name == "dqn_atari")
+@pytest.mark.no_env
+@pytest.mark.only("group_advantages")
+def test_a_language_models_run_folder_of_format_1_resumes(script, tmp_path, monkeypatch):
+    for name in (script.name, "tiny-llama"):
+        shutil.copytree(FIXTURES / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    folder, before = tmp_path / script.name, metrics(tmp_path / script.name)
+    script.resume(folder)
+    assert before[-1][0] < checkpoint(folder)["step"] == 96 and metrics(folder)[: len(before)] == before
+
+
+@pytest.mark.slow
+@pytest.mark.only(lambda script: script.name in ("dqn_atari", "ppo_continuous"))
 def test_a_program_that_names_no_newer_flag_resumes_its_released_run_as_it_began(script, tmp_path):
     released = Script(RELEASED / script.name / "script.py")
     released.train(tmp_path / "whole")
@@ -49,6 +61,7 @@ def test_a_program_that_names_no_newer_flag_resumes_its_released_run_as_it_began
 
 
 @pytest.mark.slow
+@pytest.mark.no_env
 def test_a_report_averages_a_seed_of_format_1_with_a_new_one(script, tmp_path):
     shutil.copytree(FIXTURES / script.name, tmp_path / "old")
     shutil.copytree(FIXTURES / script.name, tmp_path / "new")

@@ -43,6 +43,8 @@ def test_scripts_stay_short_enough_to_read():
 
 
 def lone_argv(script):
+    if script.has("group_advantages"):
+        return to_argv(script.flags(env_id="sums", reward="", total_timesteps=16))
     env_id = "Pendulum-v1" if "box" in script.actions else "ALE/Pong-v5" if script.pixels else "CartPole-v1"
     env_id = script.module.Args.env_id if script.name in ("ppo_masked", "ppo_vision", "ppo_morphology") else env_id
     if script.has("Team") or script.has("Goals"):
@@ -61,6 +63,7 @@ def assert_trained(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.no_env
 def test_a_renamed_copy_trains_alone_in_an_empty_folder(script, tmp_path):
     shutil.copy(script.path, tmp_path / "mine.py")
     command = Command(tmp_path / "mine.py", lone_argv(script), tmp_path, prelude=FORBID).wait()
@@ -77,6 +80,7 @@ def test_a_copy_trains_in_a_python_that_has_imported_nothing(script, tmp_path):
     assert_trained(tmp_path)
 
 
+@pytest.mark.no_env
 def test_the_header_names_every_dependency(script):
     header = re.match(r"# /// script\n((?:#.*\n)+?)# ///\n", script.source)[1]
     listed = {re.match(r"[\w-]+", line)[0] for line in tomllib.loads(re.sub(r"(?m)^#", "", header))["dependencies"]}
@@ -110,6 +114,7 @@ def mean_by_step(points):
     return {step: statistics.fmean(value for at, value in points if at == step) for step, _ in points}
 
 
+@pytest.mark.no_env
 def test_every_flag_has_a_line_of_help(script):
     for name in flag_names(script.module):
         assert re.search(rf"^    {name}: .* = .*  # \w", script.source, re.M), name

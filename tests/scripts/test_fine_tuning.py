@@ -5,12 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
-from harness import BY_NAME, FIXTURES, actions_taken, assert_same_run, checkpoint, plain, refused
+from harness import BY_NAME, FIXTURES, actions_taken, assert_same_run, checkpoint, local_envs, plain, refused
 
 only = pytest.mark.only
 once = pytest.mark.once
 
 
+@pytest.mark.no_env
 def test_a_new_run_starts_with_its_parents_weights_and_statistics(script, tmp_path, monkeypatch):
     flags = script.known(norm_obs=True)
     script.train(tmp_path / "parent", total_timesteps=32, **flags)
@@ -37,7 +38,7 @@ def test_the_warm_up_follows_the_parent_and_not_chance(script, tmp_path):
         saved["agent"][last][2:] = -99
     script.module.torch.save(saved, tmp_path / "parent.pt")
     run = script.train(tmp_path / "child", init_from=tmp_path / "parent.pt", **flags)
-    actions = np.array(actions_taken(run.parts["envs"].local[0]))
+    actions = np.array(actions_taken(local_envs(run)[0]))
     assert np.ptp(actions, axis=0).max() < 0.1
 
 

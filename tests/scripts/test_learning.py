@@ -6,10 +6,12 @@ from harness import BY_NAME, metrics
 from benchmark.checking.learning import learns
 
 
+@pytest.mark.no_env
 def test_learns_its_smoke_task(script, tmp_path):
     learns(script, tmp_path)
 
 
+@pytest.mark.no_env
 def test_fails_it_with_a_learning_rate_of_zero(script, tmp_path):
     curve = script.frozen_run(tmp_path)
     assert max(value for _, value in curve) < script.row.threshold, curve

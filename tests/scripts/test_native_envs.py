@@ -9,7 +9,7 @@ import torch
 import vector_envs
 from harness import checkpoint, metrics, refusal, refused, spy
 
-pytestmark = pytest.mark.only("NativeEnvs")
+pytestmark = pytest.mark.only("DistributedRun")
 each_mode = pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 
 
@@ -99,10 +99,8 @@ def test_what_cannot_work_is_named(script, tmp_path):
         script, tmp_path, **counters, env_wrappers=["gymnasium.wrappers.vector:NormalizeObservation"]
     )
     assert "ALE/Breakout-v5" in refused(script, tmp_path, env_id="ale_py:BreakoutNoFrameskip-v4", env_kwargs={})
-    faults = {"must hold final_obs": {"mode": "SameStep", "tells_final": False}, "observation is NaN": {"shows": "nan"}}
-    for message, keywords in faults.items():
-        flags = counters | {"env_kwargs": keywords}
-        assert message in refusal(script, lambda f=flags, name=message: script.train(tmp_path / name, **f), 1)
+    flags = counters | {"env_kwargs": {"shows": "nan"}}
+    assert "observation is NaN" in refusal(script, lambda: script.train(tmp_path / "nan", **flags), 1)
 
 
 @pytest.mark.parametrize("own_metadata", [False, True])

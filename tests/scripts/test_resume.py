@@ -10,6 +10,7 @@ from benchmark.checking.resuming import resumes
 only = pytest.mark.only
 
 
+@pytest.mark.no_env
 def test_a_run_stopped_again_and_again_ends_the_same(script, tmp_path, capsys):
     resumes(script, tmp_path)
     assert_same_run(tmp_path / "whole", tmp_path / "cut")
@@ -49,6 +50,7 @@ def test_a_real_simulator_resumes_exactly(script, tmp_path, capsys):
     assert "Warning: an episode" not in capsys.readouterr().err
 
 
+@pytest.mark.no_env
 def test_a_finished_run_says_so_and_can_be_extended(script, tmp_path, capsys):
     constant = script.known(anneal_lr=False, exploration_fraction=0, prioritized_replay_beta=1, buffer_size=1000)
     constant |= script.known(warmup_fraction=0)

@@ -3,16 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from harness import actions_taken, assert_same_learning, checkpoint, metrics, plain, spy
+from harness import actions_taken, assert_same_learning, checkpoint, local_envs, metrics, plain, spy
 
 from benchmark.checking import time_limits
 
 only = pytest.mark.only
-
-
-def local_envs(run):
-    envs = run.parts["envs"]
-    return getattr(envs, "envs", envs).local  # ppo_distributed.py has a layer of tensors around them
 
 
 def test_a_time_limit_is_not_a_death(script, tmp_path):
@@ -34,8 +29,8 @@ def stored_pairs(script, run, collected):
     if script.has("FrameReplay"):
         buffer = replay_of(run)
         obs, _, _, next_obs, _ = buffer.get(np.arange(len(buffer)), 1, 0.9)
-    elif script.has("ReplayBuffer") or script.has("RowReplay"):
-        obs, _, _, next_obs, _ = (column[: run.step] for column in replay_of(run).columns)
+    elif script.has("ReplayBuffer") or script.has("RowReplay") or script.has("DeviceReplay"):
+        obs, _, _, next_obs, _ = (np.asarray(column[: run.step]) for column in replay_of(run).columns)
     else:
         parts = [part for rollout in collected for part in (rollout if isinstance(rollout, list) else [rollout])]
         obs = np.concatenate([part.obs[..., -1].ravel() for part in parts])
@@ -151,7 +146,8 @@ def test_each_dimension_keeps_its_own_bounds(script, tmp_path):
         **flags | script.known(num_minibatches=1, noise_std=1),
     )
     shares = (np.array(actions_taken(local_envs(run)[0])) - [-1, 0, 10]) / [2, 0.5, 10]
-    for phase in (shares[:200], shares[200:])[: 1 if script.name == "sac_ae" else 2]:  # whose first policy is narrow
+    starts_narrow = script.name in ("sac_ae", "flash_sac")
+    for phase in (shares[:200], shares[200:])[: 1 if starts_narrow else 2]:
         assert (phase.min(0) < 0.35).all() and (phase.max(0) > 0.65).all()
     if script.has("ReplayBuffer"):  # the critics, and so the targets, see each range as [-1, 1]
         np.testing.assert_allclose(run.parts["buffer"].columns[1][:400], 2 * shares - 1, atol=1e-5)

@@ -145,3 +145,20 @@ def test_the_actor_does_not_train_the_convolutions_but_critic_and_decoder_do(scr
     assert [group["weight_decay"] for group in run.parts["autoencoder"].optimizer.param_groups] == [0, 1e-7]
     (image,) = EventAccumulator(str(tmp_path)).Reload().Images("images/reconstruction")
     assert (image.height, image.width) == (36, 72)
+
+
+@only("updates_per_step")
+def test_several_updates_follow_a_step_and_the_actor_keeps_its_share(script, tmp_path, monkeypatch):
+    critic, actor = spy(monkeypatch, script.module, "critic_loss"), spy(monkeypatch, script.module, "actor_loss")
+    script.train(tmp_path, updates_per_step=3, **script.known(policy_checkpoints=False, policy_frequency=2))
+    assert (len(critic), len(actor)) == (60, 30 if script.has("policy_frequency") else 60)
+    assert not torch.equal(critic[0][0][1].obs, critic[1][0][1].obs)
+
+
+@only("scheduled_gamma")
+@pytest.mark.parametrize(("flags", "horizons"), [({}, [100, 100, 175, 325, 400]), ({"gamma": 0.99}, [100] * 5)])
+def test_the_discount_rises_unless_the_user_gives_one(script, tmp_path, monkeypatch, flags, horizons):
+    calls = spy(monkeypatch, script.module, "gae")
+    run = script.train(tmp_path, total_timesteps=80, update_epochs=1, **flags)
+    assert [1 / (1 - args[3]) for args, _ in calls] == pytest.approx(horizons)
+    assert run.parts["reward_scaler"].gamma == calls[-1][0][3]

@@ -44,6 +44,7 @@ def homework():
 
 
 @pytest.mark.slow
+@pytest.mark.no_env
 def test_each_exercise_fails_empty_and_passes_solved(script, tmp_path):
     if not exercise.emptied(script):
         with pytest.raises(ValueError, match="no equation function"):

@@ -126,6 +126,11 @@ class Hand(gym.Env):
         return obs, reward, True, False, {}
 
 
+def thousandfold(env: gym.Env) -> gym.Env:
+    """For --train-wrappers: rewards far beyond any fixed range of values."""
+    return gym.wrappers.TransformReward(env, lambda reward: 1000 * float(reward))
+
+
 def three_fingers(env: Any) -> gym.Env:
     """For --train-wrappers, so that evaluation has a larger body than training."""
     env.unwrapped.fingers = 3

@@ -3,7 +3,9 @@
 import math
 
 import torch
+from gymnasium.spaces import Box, MultiDiscrete
 from torch import tensor
+from torch.distributions import Categorical, Normal, kl_divergence
 
 from ..script import Script
 from ..verdicts import expect_close
@@ -58,6 +60,9 @@ def weighted_ppo_loss(script: Script) -> None:
     expect_close("the loss", loss, policy_loss + 0.25 * value_loss - 0.4 * 1.75)
     expect_close("the actor's gradient", gradient(loss, output), [0.2, 2.7 / 4 + 0.1, -0.5 / 4 + 0.1, 0])
     expect_close("the critic's gradient", gradient(loss, value), [-3 / 4, 5 / 8, -1 / 8, 0])
+    vars(batch).update(value=tensor([3.0, 2.9, 0.5, 0]))  # only the first has moved too far towards its target
+    _, figures = script.module.ppo_loss(actor_critic(output, value), batch, script.args(clip_coef=0.2, clip_vloss=True))
+    expect_figures(figures, value_loss=3.8**2 / 2 + 25 / 4 + 1 / 4)
     vars(batch).update(log_prob=output.detach() + 200)
     _, figures = script.module.ppo_loss(actor_critic(output, value), batch, args)
     expect_figures(figures, approx_kl=30 * math.log(10) - 1)  # at a ratio of 0
@@ -72,3 +77,26 @@ def combine_gradients(script: Script) -> None:
         script.module.combine_gradients(layer, max_norm)
         gradients = torch.cat([layer.weight.grad[0], layer.bias.grad])
         expect_close(f"the gradient under a limit of {max_norm}", gradients, expected)
+
+
+@equation("exact_kl")
+def exact_kl(script: Script) -> None:
+    """Against torch's own distributions."""
+    old_output, output = torch.randn(2, 4, 5)
+    old, new = (script.module.Gaussian(Box(-1, 1, (5,))) for _ in range(2))
+    for policy in old, new:
+        torch.nn.init.normal_(policy.log_std)
+    expected = kl_divergence(Normal(old_output, old.log_std.exp()), Normal(output, new.log_std.exp())).sum(-1)
+    expect_close("the KL of Gaussians", script.module.exact_kl(old, old_output, new, output), expected)
+    choices = script.module.Categorical(MultiDiscrete([3, 2]))
+    pairs = zip(old_output.split(3, -1), output.split(3, -1), strict=True)
+    expected = sum(kl_divergence(Categorical(logits=p), Categorical(logits=q)) for p, q in pairs)
+    expect_close("the KL of choices", script.module.exact_kl(choices, old_output, choices, output), expected)
+
+
+@equation("adapted_rate")
+def adapted_rate(script: Script) -> None:
+    rates = [script.module.adapted_rate(3e-3, kl, 0.01) * 1000 for kl in (0.021, 0.019, 0.006, 0.004)]
+    expect_close("the rates, in thousandths", rates, [2, 3, 3, 4.5])
+    expect_close("the least rate, in millionths", script.module.adapted_rate(1.2e-5, 1, 0.01) * 1e6, 10)
+    expect_close("the greatest rate", script.module.adapted_rate(9e-3, 0, 0.01), 0.01)

@@ -179,3 +179,9 @@ def ppo_loss(script: Script) -> None:
     loss, _ = script.module.ppo_loss(agent, batch, script.args(**flags, norm_adv=True, clip_vloss=True))
     expected = -(1.2 - 0.9) / 3 + 0.25 * (4.8**2 + 5**2 + 1) / 3 - 0.3 * 2
     expect_close("the loss with --norm-adv and --clip-vloss", loss, expected)
+
+
+@equation("scheduled_gamma")
+def scheduled_gamma(script: Script) -> None:
+    horizons = [1 / (1 - script.module.scheduled_gamma(progress)) for progress in (0, 0.3, 0.5, 0.7, 1)]
+    expect_close("the horizons", horizons, [100, 100, 250, 400, 400])

@@ -61,6 +61,7 @@ class Reshape(nn.Module):
                 self.orders[path] = policy.script.planes_first(places).ravel().tolist()
         elif hasattr(outermost, "KEYS"):
             parts = {(key,): parts[key,] for key in outermost.KEYS}
+        self.padding = outermost.size - outermost.policy_size if type(outermost).__name__ == "Privileged" else 0
         self.inputs = list(parts.values())
         for part in self.inputs:
             if not isinstance(part.space, Box | Discrete | MultiDiscrete | MultiBinary):
@@ -73,4 +74,5 @@ class Reshape(nn.Module):
         for part, (path, space) in zip(parts, self.inputs, strict=True):
             flat = flatten(part, space).float()
             columns.append(flat[:, torch.tensor(self.orders[path])] if path in self.orders else flat)
-        return torch.cat(columns, 1)
+        joined = torch.cat(columns, 1)
+        return F.pad(joined, (0, self.padding)) if self.padding else joined  # where only the critic reads

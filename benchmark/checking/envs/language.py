@@ -1,0 +1,60 @@
+"""Tasks for grpo.py, and a tiny language model that is made on the spot."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..verdicts import CannotRun
+
+WORDS = ["<end>", "<unknown>", "=", "a", "b", "c", "d"]
+
+
+def echo() -> list[dict[str, Any]]:
+    """Say the prompt's last letter. Prompts differ in length, so a batch is padded."""
+    lines = [letters for length in (1, 2, 3) for letters in itertools.product("abcd", repeat=length)]
+    return [{"prompt": " ".join(letters), "answer": letters[-1]} for letters in lines]
+
+
+def first_word(prompt: str, completion: str, row: dict[str, Any]) -> float:
+    return float(completion.split()[:1] == [row["answer"]])
+
+
+def unsorted_digits() -> list[dict[str, Any]]:
+    rows = []
+    for digits in itertools.product("0123456789", repeat=3):
+        prompt = f"731 sorted is 137\n{''.join(digits)} sorted is"
+        rows.append({"prompt": prompt, "digits": digits, "stop": "\n"})
+    return rows
+
+
+def digits_in_place(prompt: str, completion: str, row: dict[str, Any]) -> float:
+    pairs = list(itertools.zip_longest(completion.strip(), sorted(row["digits"])))
+    return sum(given == right for given, right in pairs) / len(pairs)
+
+
+def tiny_model(architecture: str = "llama") -> str:
+    """The folder of an untrained model, whose tokens are WORDS. It is kept beside the data sets."""
+    try:
+        from tokenizers import Tokenizer, models, pre_tokenizers
+        from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+    except ImportError as error:
+        raise CannotRun("it needs a package: pip install transformers 'tokenizers<0.24'") from error
+
+    folder = Path(os.environ["MINARI_DATASETS_PATH"], f"tiny-{architecture}")
+    if folder.exists():
+        return str(folder)
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unknown>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}="
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
+    tokens = {"vocab_size": len(WORDS), "bos_token_id": 0, "eos_token_id": 0}
+    config = AutoConfig.for_model(architecture, intermediate_size=16, initializer_range=0.2, **sizes, **tokens)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

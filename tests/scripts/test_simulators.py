@@ -1,0 +1,139 @@
+"""ppo_distributed.py and flash_sac.py on envs that behave as GPU simulators do."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from harness import checkpoint, metrics, refused, spy
+from vector_envs import Simulator
+
+from benchmark.policies import export
+from benchmark.policies.loading import Policy
+
+pytestmark = pytest.mark.only("NativeEnvs")
+only = pytest.mark.only
+SIMULATOR = {"env_id": "vector_envs:Simulator"}
+
+
+def transitions(script, folder, monkeypatch, **flags):
+    """The obs, next_obs and terminated of every step that the script learns from."""
+    calls = spy(monkeypatch, script.module.NativeEnvs, "account_for")
+    run = script.train(folder, **SIMULATOR | flags)
+    names = ("obs", "next_obs", "terminated")
+    return run, *(torch.cat([getattr(args[1], name).flatten(0, 1) for args, _ in calls]) for name in names)
+
+
+def test_a_time_limit_is_bootstrapped_from_the_observation_before_it(script, tmp_path, monkeypatch):
+    _, obs, next_obs, terminated = transitions(script, tmp_path, monkeypatch)
+    assert set(zip(obs[:, 1].tolist(), next_obs[:, 1].tolist(), strict=True)) == {
+        (0, 1),
+        (1, 2),
+        (2, 3),
+        (2, 2),
+        (3, 3),
+    }
+    assert not terminated.any() and (obs[:, 3] == -obs[:, 1]).all()
+    assert {length for _, length in metrics(tmp_path, "charts/episodic_length")} == {3, 4}
+
+
+def test_it_is_built_once_and_evaluation_borrows_it(script, tmp_path, monkeypatch):
+    Simulator.made.clear()
+    played = spy(monkeypatch, script.module.VectorRun, "play_episode")
+    run = script.train(tmp_path, **SIMULATOR, eval_episodes=5, eval_every=1, total_timesteps=640)
+    assert len(Simulator.made) == 1 and Simulator.made[0].closed
+    steps, returns = zip(*metrics(tmp_path, "eval/return"), strict=True)
+    assert len(steps) > 2 and steps[-1] == run.step and min(np.diff(steps[:-1])) >= 10 * 3 * 4 * 2
+    last = [episode["return"] for _, episode in played[-5:]]
+    assert len(played) == 5 * len(steps) and len(set(last)) == 5 and returns[-1] == pytest.approx(np.mean(last))
+    assert {length for _, length in metrics(tmp_path, "charts/episodic_length")} == {3, 4}
+
+
+def test_only_whole_episodes_are_logged_and_the_env_is_told_how_far_the_run_is(script, tmp_path):
+    script.train(tmp_path, env_id="vector_envs:Staggered", stop_at=64, total_timesteps=128)
+    script.resume(tmp_path)
+    assert {length for _, length in metrics(tmp_path, "charts/episodic_length")} == {3, 4}
+    assert Simulator.made[-1].starts == [0, 32, 64]
+
+
+@pytest.mark.parametrize("env_id", ["vector_envs:Simulator", "vector_envs:Secretive"])
+def test_the_policy_acts_and_is_exported_without_what_the_critic_sees(script, tmp_path, env_id):
+    script.train(tmp_path / "run", env_id=env_id, learning_rate=0.01)
+    policy = Policy(tmp_path / "run", trust=True)
+    obs = {key: np.full(space.shape, 0.3, np.float32) for key, space in policy.observation_space.items()}
+    action = policy.act(obs)
+    assert policy.act(obs | {"critic": obs["critic"] + 5}) == action == policy.act({"policy": obs["policy"]})
+    assert policy.act(obs | {"policy": obs["policy"] + 1}) != action
+    assert export.main([str(tmp_path / "run"), str(tmp_path / "policy.onnx"), "--trust"]) == 0
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    np.testing.assert_allclose(session.run(None, {"obs.policy": obs["policy"][None]})[0][0], action, atol=1e-5)
+
+
+def test_it_learns_there(script, tmp_path):
+    """The best return is 3.5, and acting with 0 gets 2.6."""
+    flags = {"total_timesteps": 10_000, "num_envs": 32, "learning_rate": 0.01, "gamma": 0, "hidden_size": 32}
+    flags |= script.known(train_frequency=24, batch_size=64, buffer_size=10_000, n_atoms=51, tau=0.1)
+    script.train(tmp_path, **SIMULATOR, **flags, eval_episodes=32)
+    assert metrics(tmp_path, "eval/return")[-1][1] > 3
+
+
+@only("DeviceReplay")
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_replay_holds_the_true_n_step_transitions_in_every_mode(script, tmp_path, mode):
+    flags = {"env_id": "vector_envs:Counters", "env_kwargs": {"mode": mode, "acts_in_box": True}}
+    script.train(tmp_path, **flags, n_step=2, gamma=0.5, buffer_size=999, stop_at=37)  # which cuts the episodes
+    script.resume(tmp_path)
+    obs, _, reward, next_obs, discount = checkpoint(tmp_path)["buffer"]["columns"]
+    stored = set(map(tuple, torch.stack([obs[:, 0], next_obs[:, 0], reward, discount], 1).tolist()))
+    whole = {(0, 2, 1.5, 0.25), (1, 3, 1.5, 0.25), (2, 3, 1, 0.5), (2, 4, 1.5, 0), (3, 4, 1, 0)}
+    assert whole <= stored <= whole | {(0, 1, 1, 0.5), (1, 2, 1, 0.5)}
+
+
+@only("HeldNoise")
+def test_noise_is_held_as_the_zeta_law_says(script, tmp_path):
+    noise = script.train(tmp_path, max_noise_steps=3, total_timesteps=4).parts["noise"]
+    _, lengths = torch.stack([noise()[0, 0] for _ in range(6000)]).unique_consecutive(return_counts=True)
+    np.testing.assert_allclose(np.bincount(lengths) / len(lengths), [0, 36 / 49, 9 / 49, 4 / 49], atol=0.02)
+
+
+@only("ReturnScale")
+def test_the_size_of_the_rewards_changes_nothing(script, tmp_path):
+    agents = [script.train(tmp_path / str(pays), **script.probe(pays=pays)).agent for pays in (1, 1024)]
+    torch.testing.assert_close(agents[0].critics.state_dict(), agents[1].critics.state_dict())
+    assert agents[0].critics.twins[0][1].weight.norm(dim=1).tolist() == pytest.approx([1] * 8)
+    assert agents[0].actor[1].weight.norm(dim=1).tolist() == pytest.approx([1] * 4)
+
+
+@only("ReturnScale")
+def test_the_learning_rate_falls_to_half_along_a_cosine(script, tmp_path, monkeypatch):
+    calls = spy(monkeypatch, script.module.Minimizer, "set_learning_rate")
+    script.train(tmp_path, total_timesteps=6, learning_rate=0.08)
+    assert [args[1] for args, _ in calls[::3]] == pytest.approx([0.08, 0.07, 0.05])
+
+
+@only("desired_kl")
+@pytest.mark.parametrize(("desired_kl", "factor"), [(1e3, 1.5**8), (1e-30, 1.5**-4)])
+def test_the_learning_rate_follows_the_kl_through_a_resume(script, tmp_path, desired_kl, factor):
+    """Eight minibatches. The first of each of the two rollouts has a KL of 0, and so raises the rate."""
+    script.train(tmp_path, desired_kl=desired_kl, learning_rate=2e-4, total_timesteps=32, stop_at=16)
+    script.resume(tmp_path)
+    assert metrics(tmp_path, "charts/learning_rate")[-1][1] == pytest.approx(2e-4 * factor)
+
+
+@only("layer_sizes")
+def test_the_networks_of_rsl_rl(script, tmp_path):
+    agent, _, _ = script.agent(layer_sizes=[7, 6, 5], activation="elu", init_log_std=0)
+    assert [getattr(layer, "out_features", type(layer)) for layer in agent.critic[:4]] == [
+        7,
+        torch.nn.ELU,
+        6,
+        torch.nn.ELU,
+    ]
+    assert len(agent.actor) == 7 and not agent.policy.log_std.any()
+    assert "--layer-sizes" in refused(script, tmp_path, layer_sizes=[8, 0])
+
+
+@only("ReturnScale")
+@pytest.mark.parametrize(("ending", "value"), [("truncate", 10), ("terminate", 1.9)])
+def test_values_fit_within_the_atoms_however_short_the_episodes(script, tmp_path, ending, value):
+    run = script.train(tmp_path, **script.probe(pays=1, lengths=[2], ending=ending), gamma=0.9, learning_starts=999)
+    assert run.agent.return_scale.largest.item() == pytest.approx(value, rel=0.01)
