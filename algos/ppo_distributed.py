@@ -110,6 +110,7 @@ class Args:
     _: KW_ONLY
     layer_sizes: list[int] = field(default_factory=list)  # hidden layers' widths, in place of two of --hidden-size
     activation: Literal["tanh", "elu"] = "tanh"  # of the hidden layers
+    orthogonal_init: bool = True  # without it, the layers keep torch's own initialisation
     init_log_std: Annotated[float, -10, 10] = -0.5  # where the log std of Box actions starts
     clip_vloss: bool = False  # clip the change in value by --clip-coef
     desired_kl: Annotated[float | None, 0, math.inf] = None  # adapt the learning rate to this KL; no annealing then
@@ -126,7 +127,7 @@ class Tanh(nn.Module):
 def mlp(inputs: int, outputs: int, output_gain: float, args: Args) -> nn.Sequential:
     sizes = [inputs, *(args.layer_sizes or [args.hidden_size] * 2), outputs]
     *hidden, last = [nn.Linear(*pair) for pair in itertools.pairwise(sizes)]
-    for layer in [*hidden, last]:
+    for layer in [*hidden, last] if args.orthogonal_init else []:
         nn.init.orthogonal_(layer.weight, output_gain if layer is last else math.sqrt(2))
         nn.init.zeros_(layer.bias)
     activation = Tanh() if args.activation == "tanh" else nn.ELU(inplace=True)

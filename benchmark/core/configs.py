@@ -9,7 +9,7 @@ TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 # What a run did if it is older than the flag: in one script, and in all of them.
 ADDED_TO_ATARI = {"auto_fire": False, "grayscale": True, "round_pixels": True}
 ADDED_FOR_SIMULATORS: dict[str, Any] = {"layer_sizes": [], "activation": "tanh", "init_log_std": -0.5}
-ADDED_FOR_SIMULATORS |= {"clip_vloss": False, "desired_kl": None}
+ADDED_FOR_SIMULATORS |= {"clip_vloss": False, "desired_kl": None, "orthogonal_init": True}
 ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "dqn_atari": {"scale_pixels": True, "orthogonal_init": False, **ADDED_TO_ATARI},
     "rainbow_atari": {"orthogonal_init": False, **ADDED_TO_ATARI},

@@ -65,6 +65,7 @@ def train_ours(task: str, settings: Any, num_envs: int) -> Policy:
         num_steps=settings.num_steps_per_env,
         layer_sizes=list(settings.actor.hidden_dims),
         activation=settings.actor.activation,
+        orthogonal_init=False,
         init_log_std=math.log(settings.actor.distribution_cfg["init_std"]),
         norm_obs=settings.actor.obs_normalization,
         norm_reward=False,
@@ -115,9 +116,9 @@ def mean_return(policy: Policy, task: str, episodes: int, seed: int) -> float:
 def main(
     task: str = "Mjlab-Cartpole-Swingup",
     seeds: tuple[int, ...] = (1, 2, 3),
-    num_envs: int = 256,
-    iterations: int = 40,
-    episodes: int = 16,
+    num_envs: int = 128,
+    iterations: int = 80,
+    episodes: int = 10,
 ) -> None:
     from mjlab.tasks.registry import load_rl_cfg
 

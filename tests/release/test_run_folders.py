@@ -67,7 +67,7 @@ def test_a_report_averages_a_seed_of_format_1_with_a_new_one(script, tmp_path):
     shutil.copytree(FIXTURES / script.name, tmp_path / "new")
     config = json.loads((tmp_path / "new" / "config.json").read_text())
     args, _ = script.settings({"run_dir": tmp_path / "new", "seed": 2})
-    flags = script.module.json_flags(args) | script.known(orthogonal_init=False)
+    flags = script.module.json_flags(args) | (script.known(orthogonal_init=False) if script.pixels else {})
     (tmp_path / "new" / "config.json").write_text(json.dumps(config | {"args": flags}))
     old, new = (report_read.read_plainrl(tmp_path / name, "evaluation") for name in ("old", "new"))
     assert [group.runs for group in report_groups.make_groups([old, new], [])] == [[old, new]]
