@@ -63,7 +63,10 @@ nav:
           - algorithms/td3.md
           - algorithms/td7.md
           - algorithms/sac.md
+          - algorithms/flash_sac.md
           - algorithms/sac_ae.md
+      - Language models:
+          - algorithms/grpo.md
       - Sparse and noisy rewards:
           - algorithms/sac_her.md
           - algorithms/ppo_icm.md
@@ -93,6 +96,7 @@ nav:
       - tuning.md
       - reports.md
       - scaling.md
+      - gpu-simulators.md
       - from-cleanrl.md
       - CHANGELOG.md
   - Benchmarks and tests:

@@ -12,6 +12,7 @@ from harness import BY_NAME, OURS, ROOT, flag_names, metrics
 
 from benchmark import cli, wrappers
 from benchmark.checking import check, check_device, check_env
+from benchmark.checking.envs import language
 from benchmark.data import dataset
 from benchmark.policies import export, loading, play
 from benchmark.reporting import report
@@ -31,6 +32,7 @@ TOOLS |= {"dataset": dataset.Flags}
 TOOL_FLAGS = {name: {field.name for field in dataclasses.fields(flags)} for name, flags in TOOLS.items()}
 EXAMPLES = {
     "my_module.py",
+    "my_task.py",
     "ppo_beta.py",
     "beta.toml",
     "my_copy.py",
@@ -191,3 +193,13 @@ def test_the_example_env_leads_to_a_curve_and_takes_each_wrapper(tmp_path, monke
     assert (tmp_path / "report" / "curves_steps.png").exists()
     (run,) = (tmp_path / "runs").iterdir()
     assert metrics(run, "eval/success")[-1][1] >= 0.8
+
+
+def test_the_example_reward_is_the_one_that_was_measured():
+    names = {}
+    exec(blocks(ROOT / "docs" / "algorithms" / "grpo.md", "python")[0], names)
+    rows = names["unsorted_digits"]()
+    assert rows == language.unsorted_digits()
+    for completion, reward in {" 123": 1, "132": 1 / 3, "1234": 3 / 4, "": 0}.items():
+        assert names["digits_in_place"]("", completion, rows[321]) == reward
+        assert language.digits_in_place("", completion, rows[321]) == reward

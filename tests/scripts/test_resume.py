@@ -53,7 +53,7 @@ def test_a_real_simulator_resumes_exactly(script, tmp_path, capsys):
 @pytest.mark.no_env
 def test_a_finished_run_says_so_and_can_be_extended(script, tmp_path, capsys):
     constant = script.known(anneal_lr=False, exploration_fraction=0, prioritized_replay_beta=1, buffer_size=1000)
-    constant |= script.known(warmup_fraction=0)
+    constant |= script.known(warmup_fraction=0, gamma=0.99)
     script.train(tmp_path / "whole", **constant)
     script.train(tmp_path / "cut", total_timesteps=48, **constant)
     before, _ = snapshot(tmp_path / "cut"), capsys.readouterr()
