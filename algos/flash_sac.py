@@ -186,7 +186,7 @@ class ReturnScale(nn.Module):
         self.variance.copy_((1 - weight.sum()) * self.variance + weight @ error.square() - shift.square())
         self.largest.copy_(torch.maximum(self.largest, (valid * returns).abs().max()))
 
-    def forward(self, v_max: float) -> Tensor:
+    def forward(self, v_max: Tensor) -> Tensor:
         """The returns' standard deviation, or more if the largest return would otherwise lie beyond the atoms."""
         return torch.maximum(self.variance.clamp(min=1e-8).sqrt(), self.largest / v_max)
 
@@ -355,7 +355,7 @@ class HeldNoise:
 def update(agent: Agent, optimizers: dict[str, "Minimizer"], batch: Batch, number: int, args: Args) -> dict[str, Any]:
     losses = {}
     if args.norm_reward:
-        batch = batch._replace(reward=batch.reward / agent.return_scale(args.v_max))
+        batch = batch._replace(reward=batch.reward / agent.return_scale(agent.atoms[-1]))
     if number % args.policy_frequency == 0:
         agent.actor.train()  # a network in training mode uses the batch's own statistics
         agent.critics.eval()
@@ -540,18 +540,20 @@ def is_privileged(space: Any) -> bool:
 class Privileged(gym.ObservationWrapper):
     """A Dict of `policy` and `critic` as one vector, in that order. The actor reads only the first `policy_size`."""
 
-    KEYS = ("policy",)  # all that an exported policy takes
     stateless = True
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, hides_critic: bool = True) -> None:
         super().__init__(env)
         self.groups = env.observation_space
+        self.KEYS = [key for key in GROUPS[: 1 if hides_critic else 2] if key in self.groups.spaces]  # the actor's
         self.size = gym.spaces.flatdim(self.groups)
-        self.policy_size = gym.spaces.flatdim(self.groups["policy"])
+        self.policy_size = sum(gym.spaces.flatdim(self.groups[key]) for key in self.KEYS)
         self.observation_space = Box(-np.inf, np.inf, (self.size,))
 
     def observation(self, obs: Any) -> np.ndarray:
-        parts: Any = [gym.spaces.flatten(self.groups[key], obs[key]) for key in GROUPS if key in obs]
+        parts: Any = [
+            gym.spaces.flatten(self.groups[key], obs[key]) for key in GROUPS if key in obs or key in self.KEYS
+        ]
         joined = np.concatenate(parts, dtype=np.float32)
         return joined if "critic" in obs else np.pad(joined, (0, self.size - self.policy_size))  # as on a real robot
 
@@ -890,7 +892,7 @@ class NativeEnvs:
         require(not run.args.train_wrappers, "--train-wrappers needs an ordinary env, and this one is vectorised.")
         self.vector = make_native_env(run.args, len(run.own_envs), self.seed())
         run.callback(self.vector.env.close)
-        spoiled = "A normaliser spoils evaluation. Use --norm-obs or --norm-reward."
+        spoiled = "A normaliser spoils evaluation. Take it out: the script has its own, and --norm-reward."
         require(run.config or not has_normalizer(self.vector.env), spoiled)
         self.vector.device = torch.device(run.device)
         self.restart()
@@ -902,7 +904,7 @@ class NativeEnvs:
         elif is_only_native(run.args):
             run.eval_env = run.enter_context(make_env(run.args))
         self.shape = cast(tuple, run.eval_env.observation_space.shape)
-        misfit = "The env's vectorised form has other spaces than its ordinary one. Add --no-native-envs."
+        misfit = "The env's observations are not of the size that its space declares, or its ordinary form has."
         require(self.vector.obs[0].numel() == math.prod(self.shape), misfit)
         self.to_env = action_map(self.vector.env.single_action_space, run.device)
 
@@ -911,10 +913,11 @@ class NativeEnvs:
 
     def restart(self) -> None:
         self.vector.reset(self.seed())
-        start_training = getattr(self.vector.env.unwrapped, "start_training", None)
-        if start_training:  # the env may set its curriculum, and begin its episodes part-way
-            start_training(self.run.step // self.run.args.num_envs)
-        self.is_whole = np.full(len(self.run.own_envs), not start_training)  # only whole episodes are logged
+        layers = [*wrappers_of(self.vector.env), self.vector.env.unwrapped]
+        hooks = [layer.start_training for layer in layers if hasattr(layer, "start_training")]
+        if hooks:  # the env may set its curriculum, and begin its episodes part-way
+            hooks[0](self.run.step // self.run.args.num_envs)
+        self.is_whole = np.full(len(self.run.own_envs), not hooks)  # only whole episodes are logged
         self.returns = np.zeros(len(self.run.own_envs))
         self.lengths = np.zeros(len(self.run.own_envs), int)
         self.infos: list[dict[str, Any]] = []  # one for each step of the rollout
@@ -950,28 +953,30 @@ class NativeEnvs:
                 self.run.log("charts/episodic_return", self.returns[index])
                 self.run.log("charts/episodic_length", self.lengths[index])
                 if info:
-                    self.run.log_episodes("charts", [info_of_one(info, index)])
+                    self.run.log_episodes("charts", [info_of_one(info, index, len(ended))])
             self.is_whole |= ended
             self.returns[ended] = 0
             self.lengths[ended] = 0
         self.infos.clear()
 
     def play(self, seed: int, count: int, limit: int) -> list[dict[str, Any]]:
-        """The first episode of each of `count` envs. The first episodes to end would be the short ones."""
+        """The first episodes of `count` envs, drawn at random: terrain may go by index, and early ends are short."""
         self.vector.reset(seed)
-        totals = np.zeros(count)
+        chosen = np.random.default_rng(seed).permutation(len(self.obs))[:count].tolist()
+        totals = np.zeros(len(self.obs))
         episodes: dict[int, dict[str, Any]] = {}
         for _ in range(limit):
             action = torch.as_tensor(self.run.agent.act(self.obs.cpu().numpy()))
             _, reward, terminated, truncated, _ = self.vector.step(action)
             self.run.steps_played += len(reward)
-            totals += reward[:count].cpu().numpy()
-            for index in set((terminated | truncated)[:count].cpu().nonzero().flatten().tolist()) - set(episodes):
-                info = info_of_one(self.vector.info.get("final_info", self.vector.info), index)
+            totals += reward.cpu().numpy()
+            ended = (terminated | truncated).cpu().numpy()
+            for index in [index for index in chosen if ended[index] and index not in episodes]:
+                info = info_of_one(self.vector.info.get("final_info", self.vector.info), index, len(ended))
                 episodes[index] = info | {"return": totals[index], "cut": False}
             if len(episodes) == count:
                 break
-        return [episodes.get(index, {"return": totals[index], "cut": True}) for index in range(count)]
+        return [episodes.get(index, {"return": totals[index], "cut": True}) for index in chosen]
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -989,12 +994,12 @@ def wanted_info(run: "VectorRun", info: dict[str, Any]) -> dict[str, Any]:
     return {key: copy.deepcopy(last[key]) for key in keys if key in last}
 
 
-def info_of_one(info: dict[str, Any], index: int) -> dict[str, Any]:
+def info_of_one(info: dict[str, Any], index: int = 0, num_envs: int = 1) -> dict[str, Any]:
     """One env's numbers, out of a vectorised env's info."""
     own = {}
     for key, values in info.items():
         mask = info.get(f"_{key}")
-        if getattr(values, "ndim", 0) == 1 and not key.startswith("_") and (mask is None or mask[index]):
+        if getattr(values, "shape", ()) == (num_envs,) and not key.startswith("_") and (mask is None or mask[index]):
             own[key] = values[index].item() if isinstance(values, Tensor) else values[index]
     return own
 
@@ -1019,7 +1024,7 @@ class OneEnv(gym.Env):  # a VectorEnv of one, as an ordinary env
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         next_obs, reward, terminated, truncated, _ = self.vector.step(torch.as_tensor(np.asarray(action)[None]))
-        info = info_of_one(self.vector.info.get("final_info", self.vector.info), 0)
+        info = info_of_one(self.vector.info.get("final_info", self.vector.info))
         return self.unpack(next_obs), float(reward), bool(terminated), bool(truncated), info
 
     def render(self) -> Any:
@@ -1060,7 +1065,7 @@ def make_native_env(args: Args, num_envs: int, seed: int, **kwargs: Any) -> Stea
 # ==== The run: options, logs, evaluation, checkpoints and the command line. Nothing here learns ====
 ALGORITHM = "flash_sac"
 EVAL_EVERY = 10_000
-CHECKPOINT_EVERY = 1_000_000
+CHECKPOINT_EVERY = 100_000_000  # so the clock decides: a GPU simulator makes a million steps in seconds
 ASYNC_ENVS = False
 GPU_HIDDEN_SIZE = 0  # --device auto takes a GPU at any --hidden-size
 # >>> shared: run

@@ -41,7 +41,7 @@ import textwrap
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
@@ -81,7 +81,6 @@ class Args:
     held_out: Annotated[float, 0, 0.5] = 0.125  # share of the prompts that are kept for evaluation
     num_prompts: Width = 8  # prompts in each update
     group_size: Annotated[int, 2, 1024] = 8  # completions for each prompt
-    prompts_per_pass: Width = 4  # gradient accumulation: fewer need less memory, and learn the same
     max_new_tokens: Size = 64  # where a completion is cut
     temperature: Annotated[float, 0.01, 100] = 1.0  # divides the logits, in sampling and in the loss alike
     learning_rate: NonNegative = 1e-5  # Adam's step size
@@ -109,6 +108,12 @@ class Completions(NamedTuple):  # (prompts, group, tokens), padded on the right
     was_cut: Tensor  # (prompts, group): it had not ended at --max-new-tokens
 
 
+class Sample(NamedTuple):
+    prompts: Prompts
+    completions: Completions
+    reward: Tensor  # (prompts, group)
+
+
 class Agent(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
@@ -117,13 +122,16 @@ class Agent(nn.Module):
 
         logging.disable_progress_bar()
         name = os.path.expanduser(args.model)
-        with failing(f"Cannot load the model {args.model}", OSError, ValueError):
+        require(not Path(name, "checkpoint.pt").exists(), f"{name} is a run. Its model is {name}/model.")
+        with failing(f"Cannot load the model {args.model}", Exception):
             settings = {"trust_remote_code": False, "use_kernels": False}  # no code comes with the download
             self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **settings)
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         self.model.eval()  # for good: with dropout, the policy that learns would not be the one that acted
         end_tokens = np.hstack([self.model.generation_config.eos_token_id, self.tokenizer.eos_token_id])
         self.end_tokens = set(end_tokens.tolist())
+        layers = getattr(self.model.config.get_text_config(), "layer_types", None) or []
+        self.is_recurrent = not set(layers) <= {"full_attention", "sliding_attention"}
 
     def pad(self, prompts: Sequence[list[int]]) -> Prompts:
         width = max(2, *map(len, prompts))  # `read` takes all but the last column
@@ -140,16 +148,21 @@ class Agent(nn.Module):
     def read(self, prompts: Prompts, group_size: int) -> tuple[Tensor, Tensor, Any]:
         """A prompt is read once for its whole group. Returns its last token, its mask, and the cache of the rest."""
         cache = self(prompts.tokens[:, :-1], prompts.mask[:, :-1], keep=1).cache
-        cache.batch_repeat_interleave(group_size)
+        cache.reorder_cache(to_torch(np.arange(len(prompts.mask)).repeat(group_size), self))
         tokens, mask = (column.repeat_interleave(group_size, 0) for column in prompts)
         return tokens[:, -1:], mask, cache
 
     def log_prob(self, prompts: Prompts, completions: Completions, temperature: float) -> Tensor:
         """Of each token of each completion, and 0 in the padding."""
-        last, mask, cache = self.read(prompts, completions.tokens.shape[1])
+        _, group_size, length = completions.tokens.shape
+        if self.is_recurrent:  # such layers change their cache in place, so no gradient can pass through it
+            unread, mask = (column.repeat_interleave(group_size, 0) for column in prompts)
+            cache = None
+        else:
+            unread, mask, cache = self.read(prompts, group_size)
         tokens = completions.tokens.flatten(0, 1)
-        inputs = torch.cat([last, tokens[:, :-1]], 1)  # each token is predicted from the one before
-        logits = self(inputs, F.pad(mask, (0, tokens.shape[1] - 1), value=1), cache).logits
+        inputs = torch.cat([unread, tokens[:, :-1]], 1)  # each token is predicted from the one before
+        logits = self(inputs, F.pad(mask, (0, length - 1), value=1), cache, keep=length).logits
         log_prob = -F.cross_entropy(logits.flatten(0, 1) / temperature, tokens.flatten(), reduction="none")
         return log_prob.view_as(completions.tokens).masked_fill(~completions.mask, 0)
 
@@ -230,15 +243,14 @@ def grpo_loss(log_prob: Tensor, batch: Batch, args: Args) -> tuple[Tensor, dict[
     return policy_loss + args.kl_coef * kl, figures | {"reference_kl": kl}
 
 
-def accumulate_gradient(
-    agent: Agent, reference: Agent | None, prompts: Prompts, completions: Completions, reward: Tensor, args: Args
-) -> dict[str, Any]:
+def accumulate_gradient(agent: Agent, reference: Agent | None, sample: Sample, per_pass: int, args: Args) -> dict:
+    prompts, completions, reward = sample
     advantage = group_advantages(reward, args.norm_adv).to(completions.log_prob)
     counted = completions.mask & ~completions.was_cut[..., None] if args.mask_cut else completions.mask
     weight = token_weights(counted, args.average, args.max_new_tokens)
     totals: dict[str, Any] = defaultdict(float)
-    for start in range(0, len(reward), args.prompts_per_pass):
-        rows = slice(start, start + args.prompts_per_pass)
+    for start in range(0, len(reward), per_pass):
+        rows = slice(start, start + per_pass)
         part = Prompts(*(column[rows] for column in prompts)), Completions(*(column[rows] for column in completions))
         old_log_prob = completions.log_prob[rows]
         reference_log_prob = reference.log_prob(*part, args.temperature) if reference else old_log_prob
@@ -250,20 +262,17 @@ def accumulate_gradient(
     return totals
 
 
-def update(
-    agent: Agent, reference: Agent | None, optimizer: Any, sample: tuple[Prompts, Completions, Tensor], args: Args
-) -> dict[str, Any]:
+def update(agent: Agent, reference: Agent | None, optimizer: Any, sample: Sample, per_pass: int, args: Args) -> dict:
     for _ in range(args.update_epochs):
-        losses = accumulate_gradient(agent, reference, *sample, args)
+        losses = accumulate_gradient(agent, reference, sample, per_pass, args)
         losses["grad_norm"] = nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm or math.inf)
         optimizer.step()
         optimizer.zero_grad()
-    _, completions, _ = sample
-    return losses | {"entropy": -completions.log_prob.sum() / completions.mask.sum()}
+    return losses | {"entropy": -sample.completions.log_prob.sum() / sample.completions.mask.sum()}
 
 
-def play(agent: Agent, task: "Task", rows: Sequence[int], greedy: bool, args: Args) -> tuple[Any, list[dict[str, Any]]]:
-    """Returns the prompts, their completions and the rewards as tensors, and then each episode as text."""
+def play(agent: Agent, task: "Task", rows: Sequence[int], greedy: bool, args: Args) -> tuple[Sample, list[dict]]:
+    """Returns what was played as tensors, and then each episode as text."""
     size = 1 if greedy else args.group_size
     prompts = agent.pad([task.tokens[row] for row in rows])
     completions = generate(agent, prompts, [task.rows[row].get("stop") for row in rows], size, greedy, args)
@@ -274,7 +283,7 @@ def play(agent: Agent, task: "Task", rows: Sequence[int], greedy: bool, args: Ar
         text = agent.text(tokens[index][: lengths[index]])
         episodes.append(task.score(rows[index // size], text, was_cut) | {"length": lengths[index]})
     reward = torch.tensor([episode["return"] for episode in episodes], dtype=torch.float64).view(-1, size)
-    return (prompts, completions, reward), episodes
+    return Sample(prompts, completions, reward), episodes
 
 
 def train(args: Args, options: "Options | None" = None) -> Agent:
@@ -292,7 +301,7 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
             sample, episodes = play(agent, task, rows, False, args)
             run.step += len(episodes)
             run.log_groups(episodes)
-            losses = update(agent, reference, optimizer, sample, args)
+            losses = update(agent, reference, optimizer, sample, run.options.prompts_per_pass, args)
             run.end_iteration(losses)
     return agent
 
@@ -304,11 +313,14 @@ def sums() -> list[dict[str, Any]]:
 
 
 def exact_match(prompt: Any, completion: str, row: dict[str, Any]) -> float:
-    return float(completion.strip() == str(row["answer"]).strip())
+    answer = row["answer"]
+    is_whole = isinstance(answer, float) and answer.is_integer()  # a table may have saved 2 as 2.0
+    return float(completion.strip() in (str(answer).strip(), str(int(answer)) if is_whole else None))
 
 
 def find_function(name: Any) -> Callable:
     sys.path[:0] = {os.getcwd()} - set(sys.path)  # the module may lie in the current folder
+    require(".py:" not in str(name), f"Write {name} without .py.")
     with failing(f"Cannot import {name}. Write my_module:function", ImportError, AttributeError, ValueError):
         found = name if callable(name) else pkgutil.resolve_name(name)
     require(callable(found), f"{name} is not a function. Write my_module:function.")
@@ -318,8 +330,10 @@ def find_function(name: Any) -> Callable:
 def read_rows(source: Any) -> Iterator[tuple[str, Any]]:
     """Each row, with the words that say where it is."""
     if callable(source) or source == "sums" or re.fullmatch(r"[\w.]+:\w+", source):
-        function = sums if source == "sums" else find_function(source)
-        yield from ((f"Row {number} of {name_of(source)}", row) for number, row in enumerate(function(), 1))
+        rows = sums() if source == "sums" else find_function(source)()
+        holds_rows = isinstance(rows, Iterable) and not isinstance(rows, str | Mapping) and not hasattr(rows, "columns")
+        require(holds_rows, f"{name_of(source)} must return a list of rows, not a {type(rows).__name__}.")
+        yield from ((f"Row {number} of {name_of(source)}", row) for number, row in enumerate(rows, 1))
         return
     with failing("--env-id must be sums, a JSONL file, or my_module:function", OSError):
         lines = Path(source).expanduser().read_bytes().splitlines()
@@ -330,12 +344,19 @@ def read_rows(source: Any) -> Iterator[tuple[str, Any]]:
 
 
 def checked_row(place: str, given: Any, needs_answer: bool) -> dict[str, Any]:
-    given = {"prompt": given} if isinstance(given, str) else given
+    given = {"prompt": given} if isinstance(given, str | list) else given
     require(isinstance(given, dict), f"""{place} must be an object, such as {{"prompt": "1 + 1 =", "answer": 2}}.""")
     row = {str(key).strip().lower(): value for key, value in given.items()} | given
     has_prompt = isinstance(row.get("prompt"), str | list) and row["prompt"]
     require(has_prompt, f"{place} needs a `prompt`: some text, or a list of chat messages. It has {[*given]}.")
-    require(not needs_answer or row.get("answer") is not None, f"{place} has no `answer`. Give one, or a --reward.")
+    has_answer = isinstance(row.get("answer"), str | int | float | np.number)
+    require(has_answer or not needs_answer, f"{place} has no `answer` of text or a number. Give one, or a --reward.")
+    if isinstance(row["prompt"], list):
+        roles = [
+            isinstance(message, dict) and "content" in message and message.get("role") for message in row["prompt"]
+        ]
+        is_chat = all(role in ("system", "user", "assistant", "tool") for role in roles) and roles[-1] != "assistant"
+        require(is_chat, f"{place}: each message needs a `role` and a `content`, and the last must be the user's.")
     require(isinstance(row.get("stop") or "", str), f"{place} has a `stop` that is not text.")
     return row
 
@@ -352,12 +373,16 @@ class Task:
         prompts = [json.dumps(row["prompt"], sort_keys=True, default=str) for row in self.rows]
         distinct = sorted(set(prompts), key=lambda prompt: (stream_seed(prompt), prompt))
         require(len(distinct) >= 2, f"{name_of(args.env_id)} needs 2 or more different prompts.")
+        count = sum(stream_seed(prompt) < args.held_out * 2**32 for prompt in distinct)
+        count = np.clip(
+            count, args.held_out > 0, len(distinct) - 1
+        )  # chance may leave a short list with one side empty
         first_row = {prompt: index for index, prompt in reversed([*enumerate(prompts)])}
-        held_out = distinct[: math.ceil(args.held_out * len(distinct))]
-        self.held_out = [first_row[prompt] for prompt in held_out]
-        kept = set(distinct[len(held_out) :])
+        self.held_out = [first_row[prompt] for prompt in distinct[:count]]
+        kept = set(distinct[count:])
         self.training = [index for index, prompt in enumerate(prompts) if prompt in kept]
-        self.digest = stream_seed(*prompts)
+        contents = [{str(key).strip().lower(): value for key, value in row.items()} for row in self.rows]
+        self.digest = stream_seed(json.dumps(to_json(contents), sort_keys=True))
 
     def tokenize(self, agent: Agent) -> None:
         self.tokens = []
@@ -397,7 +422,7 @@ class Task:
         return {"digest": self.digest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        require(state["digest"] == self.digest, "The prompts have changed since this run began. Try --init-from.")
+        require(state["digest"] == self.digest, "The rows have changed since this run began. Try --init-from.")
 
 
 def make_env(args: Args) -> Any:  # the run opens the task as it would an env, which has no wrappers
@@ -875,6 +900,7 @@ class Options(Options):  # type: ignore[no-redef]
     """How the run is carried out and watched. These may change when a run is resumed."""
 
     eval_episodes: Annotated[int, 0, 1_000_000] = 200  # held-out prompts in each evaluation, at most; 0: none
+    prompts_per_pass: Width = 4  # gradient accumulation: fewer need less memory, and learn the same
 
 
 def as_lines(episodes: Sequence[dict[str, Any]]) -> str:
@@ -884,14 +910,24 @@ def as_lines(episodes: Sequence[dict[str, Any]]) -> str:
 class LanguageRun(Run):
     """An update takes seconds, so each is logged. Evaluation is greedy, and begins with the untrained model."""
 
+    options: Any
+
     def __init__(self, args: Args, options: Options) -> None:
         for name in ("async_envs", "eval_max_steps", "compile"):
             require(not getattr(options, name), f"--{name.replace('_', '-')} does not apply to grpo.py.")
         require(args.held_out or not options.eval_episodes, "With --held-out 0, add --eval-episodes 0.")
+        for name in ("env_id", "model"):
+            if isinstance(getattr(args, name), Path):
+                setattr(args, name, str(getattr(args, name)))
+        require(
+            not Path(args.init_from, "model.safetensors").exists() or not args.init_from, "Give a model as --model."
+        )
         super().__init__(args, options)
 
     def begin(self, **parts: Any) -> None:
         super().begin(**parts)
+        if self.finished and not (self.folder / "model").exists():
+            self.save_model()
         if self.options.eval_episodes and not self.step and self.last_return == -math.inf:
             self.evaluate()
             self.write_logs()
@@ -908,6 +944,8 @@ class LanguageRun(Run):
         self.log("charts/cut", np.mean([episode["was_cut"] for episode in episodes]))
         self.log("charts/tied_groups", np.mean(np.ptp(returns, axis=1) == 0))
         self.show("samples/training", episodes[: self.args.group_size])
+        if not np.ptp(returns):
+            warn(f"every completion of an update got {returns.flat[0]:g}, so it taught nothing. Check the samples.")
         if all(episode["was_cut"] for episode in episodes):
             warn("every completion of an update was cut. Raise --max-new-tokens, or give the rows a `stop`.")
 
@@ -941,6 +979,8 @@ class LanguageRun(Run):
     def checkpoint(self) -> None:
         if self.finished:  # first, so that a finished run cannot lack it
             self.save_model()
+        else:  # an earlier one must not pass for this checkpoint's
+            shutil.rmtree(self.folder / "model", ignore_errors=True)
         super().checkpoint()
         if self.signal and not self.finished:  # last, as a job that is being stopped has little time
             self.save_model()

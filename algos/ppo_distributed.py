@@ -247,7 +247,7 @@ class Agent(nn.Module):
         if isinstance(self.policy, Gaussian):
             nn.init.constant_(self.policy.log_std, args.init_log_std)
         gain = 0.01  # small, so no action starts as favourite
-        if isinstance(env, Privileged) and args.privileged_critic:
+        if isinstance(env, Privileged):
             self.actor = nn.Sequential(Prefix(env.policy_size), mlp(env.policy_size, self.policy.size, gain, args))
         else:
             self.actor = network(space, self.policy.size, gain, args)
@@ -348,7 +348,7 @@ def exact_kl(old_policy: Any, old_output: Tensor, policy: Any, output: Tensor) -
 def adapted_rate(learning_rate: float, kl: float, desired_kl: float) -> float:
     if kl > 2 * desired_kl:
         return max(learning_rate / 1.5, 1e-5)
-    if kl < desired_kl / 2:
+    if 1e-7 < kl < desired_kl / 2:  # before the first step it is 0, which says nothing of the rate
         return min(learning_rate * 1.5, 1e-2)
     return learning_rate
 
@@ -629,7 +629,7 @@ def make_env(args: Args, **kwargs: Any) -> gym.Env:
 
 def prepare(env: gym.Env, args: Args) -> gym.Env:
     if is_privileged(env.observation_space) and (args.privileged_critic or isinstance(env, OneEnv)):
-        return Privileged(env)
+        return Privileged(env, args.privileged_critic)
     if is_frame_stack(env.observation_space):
         return env
     shape = env.observation_space.shape or ()
@@ -649,18 +649,20 @@ def is_privileged(space: Any) -> bool:
 class Privileged(gym.ObservationWrapper):
     """A Dict of `policy` and `critic` as one vector, in that order. The actor reads only the first `policy_size`."""
 
-    KEYS = ("policy",)  # all that an exported policy takes
     stateless = True
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, hides_critic: bool = True) -> None:
         super().__init__(env)
         self.groups = env.observation_space
+        self.KEYS = [key for key in GROUPS[: 1 if hides_critic else 2] if key in self.groups.spaces]  # the actor's
         self.size = gym.spaces.flatdim(self.groups)
-        self.policy_size = gym.spaces.flatdim(self.groups["policy"])
+        self.policy_size = sum(gym.spaces.flatdim(self.groups[key]) for key in self.KEYS)
         self.observation_space = Box(-np.inf, np.inf, (self.size,))
 
     def observation(self, obs: Any) -> np.ndarray:
-        parts: Any = [gym.spaces.flatten(self.groups[key], obs[key]) for key in GROUPS if key in obs]
+        parts: Any = [
+            gym.spaces.flatten(self.groups[key], obs[key]) for key in GROUPS if key in obs or key in self.KEYS
+        ]
         joined = np.concatenate(parts, dtype=np.float32)
         return joined if "critic" in obs else np.pad(joined, (0, self.size - self.policy_size))  # as on a real robot
 
@@ -999,7 +1001,7 @@ class NativeEnvs:
         require(not run.args.train_wrappers, "--train-wrappers needs an ordinary env, and this one is vectorised.")
         self.vector = make_native_env(run.args, len(run.own_envs), self.seed())
         run.callback(self.vector.env.close)
-        spoiled = "A normaliser spoils evaluation. Use --norm-obs or --norm-reward."
+        spoiled = "A normaliser spoils evaluation. Take it out: the script has its own, and --norm-reward."
         require(run.config or not has_normalizer(self.vector.env), spoiled)
         self.vector.device = torch.device(run.device)
         self.restart()
@@ -1011,7 +1013,7 @@ class NativeEnvs:
         elif is_only_native(run.args):
             run.eval_env = run.enter_context(make_env(run.args))
         self.shape = cast(tuple, run.eval_env.observation_space.shape)
-        misfit = "The env's vectorised form has other spaces than its ordinary one. Add --no-native-envs."
+        misfit = "The env's observations are not of the size that its space declares, or its ordinary form has."
         require(self.vector.obs[0].numel() == math.prod(self.shape), misfit)
         self.to_env = action_map(self.vector.env.single_action_space, run.device)
 
@@ -1020,10 +1022,11 @@ class NativeEnvs:
 
     def restart(self) -> None:
         self.vector.reset(self.seed())
-        start_training = getattr(self.vector.env.unwrapped, "start_training", None)
-        if start_training:  # the env may set its curriculum, and begin its episodes part-way
-            start_training(self.run.step // self.run.args.num_envs)
-        self.is_whole = np.full(len(self.run.own_envs), not start_training)  # only whole episodes are logged
+        layers = [*wrappers_of(self.vector.env), self.vector.env.unwrapped]
+        hooks = [layer.start_training for layer in layers if hasattr(layer, "start_training")]
+        if hooks:  # the env may set its curriculum, and begin its episodes part-way
+            hooks[0](self.run.step // self.run.args.num_envs)
+        self.is_whole = np.full(len(self.run.own_envs), not hooks)  # only whole episodes are logged
         self.returns = np.zeros(len(self.run.own_envs))
         self.lengths = np.zeros(len(self.run.own_envs), int)
         self.infos: list[dict[str, Any]] = []  # one for each step of the rollout
@@ -1059,28 +1062,30 @@ class NativeEnvs:
                 self.run.log("charts/episodic_return", self.returns[index])
                 self.run.log("charts/episodic_length", self.lengths[index])
                 if info:
-                    self.run.log_episodes("charts", [info_of_one(info, index)])
+                    self.run.log_episodes("charts", [info_of_one(info, index, len(ended))])
             self.is_whole |= ended
             self.returns[ended] = 0
             self.lengths[ended] = 0
         self.infos.clear()
 
     def play(self, seed: int, count: int, limit: int) -> list[dict[str, Any]]:
-        """The first episode of each of `count` envs. The first episodes to end would be the short ones."""
+        """The first episodes of `count` envs, drawn at random: terrain may go by index, and early ends are short."""
         self.vector.reset(seed)
-        totals = np.zeros(count)
+        chosen = np.random.default_rng(seed).permutation(len(self.obs))[:count].tolist()
+        totals = np.zeros(len(self.obs))
         episodes: dict[int, dict[str, Any]] = {}
         for _ in range(limit):
             action = torch.as_tensor(self.run.agent.act(self.obs.cpu().numpy()))
             _, reward, terminated, truncated, _ = self.vector.step(action)
             self.run.steps_played += len(reward)
-            totals += reward[:count].cpu().numpy()
-            for index in set((terminated | truncated)[:count].cpu().nonzero().flatten().tolist()) - set(episodes):
-                info = info_of_one(self.vector.info.get("final_info", self.vector.info), index)
+            totals += reward.cpu().numpy()
+            ended = (terminated | truncated).cpu().numpy()
+            for index in [index for index in chosen if ended[index] and index not in episodes]:
+                info = info_of_one(self.vector.info.get("final_info", self.vector.info), index, len(ended))
                 episodes[index] = info | {"return": totals[index], "cut": False}
             if len(episodes) == count:
                 break
-        return [episodes.get(index, {"return": totals[index], "cut": True}) for index in range(count)]
+        return [episodes.get(index, {"return": totals[index], "cut": True}) for index in chosen]
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -1098,12 +1103,12 @@ def wanted_info(run: "VectorRun", info: dict[str, Any]) -> dict[str, Any]:
     return {key: copy.deepcopy(last[key]) for key in keys if key in last}
 
 
-def info_of_one(info: dict[str, Any], index: int) -> dict[str, Any]:
+def info_of_one(info: dict[str, Any], index: int = 0, num_envs: int = 1) -> dict[str, Any]:
     """One env's numbers, out of a vectorised env's info."""
     own = {}
     for key, values in info.items():
         mask = info.get(f"_{key}")
-        if getattr(values, "ndim", 0) == 1 and not key.startswith("_") and (mask is None or mask[index]):
+        if getattr(values, "shape", ()) == (num_envs,) and not key.startswith("_") and (mask is None or mask[index]):
             own[key] = values[index].item() if isinstance(values, Tensor) else values[index]
     return own
 
@@ -1128,7 +1133,7 @@ class OneEnv(gym.Env):  # a VectorEnv of one, as an ordinary env
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         next_obs, reward, terminated, truncated, _ = self.vector.step(torch.as_tensor(np.asarray(action)[None]))
-        info = info_of_one(self.vector.info.get("final_info", self.vector.info), 0)
+        info = info_of_one(self.vector.info.get("final_info", self.vector.info))
         return self.unpack(next_obs), float(reward), bool(terminated), bool(truncated), info
 
     def render(self) -> Any:
@@ -1196,7 +1201,7 @@ class OneGame(OneEnv):  # of Atari's vectorised form
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         obs, info = super().reset(seed=seed)
-        self.lives = info_of_one(self.vector.info, 0).get("lives", 0)
+        self.lives = info_of_one(self.vector.info).get("lives", 0)
         self.life_lost = False
         return obs, info
 

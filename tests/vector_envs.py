@@ -137,10 +137,19 @@ class Simulator(VectorEnv):
         return self.observe(), reward, torch.zeros_like(truncated), truncated, {}
 
 
-class Staggered(Simulator):
+class Staggered(gym.vector.VectorWrapper):
     def start_training(self, steps):
-        self.starts = [*getattr(self, "starts", []), steps]
-        self.t = self.t + 2
+        self.env.starts = [*getattr(self.env, "starts", []), steps]
+        self.env.t = self.env.t + 2
+
+
+class Terraces(Simulator):
+    """Only the first half of the envs is paid. Its info has a list that is not one for each env."""
+
+    def step(self, action):
+        obs, _, terminated, truncated, _ = super().step(action)
+        is_paid = torch.arange(self.num_envs) < self.num_envs // 2
+        return obs, is_paid.float(), terminated, truncated, {"reward_terms": torch.zeros(3)}
 
 
 class Secretive(gym.Env):

@@ -60,6 +60,8 @@ def env_flags(flags: Flags) -> list[str]:
 
 def checked_keywords(flags: Flags) -> dict[str, Any]:
     """Raises ValueError at a bad flag."""
+    if flags.env_id == "sums" or flags.env_id.lower().endswith(".jsonl"):
+        raise ValueError("This checks envs, and does not apply to prompts. `plainrl grpo` checks those as it starts")
     if flags.steps < 1:
         raise ValueError(f"--steps must be at least 1, not {flags.steps}")
     if not flags.seconds > 0:

@@ -50,7 +50,7 @@ def open_run(folder: Path, script_name: str | Path | None = None, trust: bool = 
     """Raises Untrusted, before any of the folder's code runs, if it holds or names any that may be a stranger's."""
     config = folder_config(folder)
     if config["algorithm"] == "grpo":
-        remedy = f"Open it with transformers: AutoModelForCausalLM.from_pretrained({str(folder / 'model')!r})"
+        remedy = f"Once the run has ended, open {folder / 'model'} with transformers' from_pretrained."
         raise PlayError(f"{folder} holds a language model, which has no env to act in.\n{remedy}")
     try:
         path = find_script(script_name) if script_name else script_to_run(folder, config, trust)

@@ -24,7 +24,9 @@ import tyro
 from ..core.scripts import our_script
 
 
-def trl_trainer(args: Any, rows: list[dict[str, Any]], reward: Any, folder: str, **changes: Any) -> Any:
+def trl_trainer(
+    args: Any, rows: list[dict[str, Any]], reward: Any, folder: str, per_pass: int = 4, **changes: Any
+) -> Any:
     """With the settings of our `args`."""
     from datasets import Dataset
     from transformers import AutoTokenizer
@@ -32,8 +34,8 @@ def trl_trainer(args: Any, rows: list[dict[str, Any]], reward: Any, folder: str,
 
     settings = {
         "num_generations": args.group_size,
-        "per_device_train_batch_size": args.prompts_per_pass * args.group_size,
-        "gradient_accumulation_steps": args.num_prompts // args.prompts_per_pass,
+        "per_device_train_batch_size": per_pass * args.group_size,
+        "gradient_accumulation_steps": args.num_prompts // per_pass,
         "max_steps": args.total_timesteps // (args.num_prompts * args.group_size),
         "max_completion_length": args.max_new_tokens,
         "temperature": args.temperature,
@@ -79,7 +81,9 @@ def measure(contestant: str, model: str, updates: int) -> tuple[float, float]:
                 script.train(args, script.Options(run_dir=folder, eval_episodes=0, device="cpu"))
         else:
             checkpointing = contestant == "TRL"
-            trl_trainer(args, script.sums(), first_line_is_right, folder, activation_checkpointing=checkpointing).train()
+            trl_trainer(
+                args, script.sums(), first_line_is_right, folder, activation_checkpointing=checkpointing
+            ).train()
     return statistics.median(np.diff(times)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 

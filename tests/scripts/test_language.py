@@ -18,21 +18,21 @@ PROMPTS = [[3], [4, 5, 6, 3], [5, 2]]
 
 
 def sampled(script, size=4, **flags):
-    args, _ = script.parse(**{"max_new_tokens": 5} | flags)
+    args, _ = script.parse(**{"max_new_tokens": 5, "kl_coef": 0} | flags)
     agent = script.module.Agent(args)
     torch.manual_seed(0)
     prompts = agent.pad(PROMPTS)
     return agent, prompts, script.module.generate(agent, prompts, [None] * 3, size, False, args), args
 
 
-def gradient_of(script, agent, prompts, completions, args, reference=None):
+def gradient_of(script, agent, prompts, completions, args, per_pass=4):
     reward = torch.arange(12.0).view(3, 4) ** 2 % 5
     agent.zero_grad()
-    losses = script.module.accumulate_gradient(agent, reference, prompts, completions, reward, args)
+    losses = script.module.accumulate_gradient(agent, None, (prompts, completions, reward), per_pass, args)
     return losses, torch.cat([param.grad.flatten() for param in agent.parameters()])
 
 
-@each_architecture
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "lfm2"])  # the last has a recurrent layer
 def test_a_padded_batch_gives_each_completion_the_log_probabilities_that_it_has_alone(script, architecture):
     agent, prompts, completions, _ = sampled(script, model=tiny_model(architecture), temperature=0.7)
     scored = agent.log_prob(prompts, completions, 0.7)
@@ -89,10 +89,8 @@ def test_sampling_ignores_the_models_own_settings(script, tmp_path):
 
 @pytest.mark.parametrize("average", ["token", "sequence", "constant"])
 def test_gradient_accumulation_changes_nothing(script, average):
-    agent, prompts, completions, args = sampled(script, average=average, prompts_per_pass=3)
-    whole = gradient_of(script, agent, prompts, completions, args)
-    args.prompts_per_pass = 2
-    assert_close(gradient_of(script, agent, prompts, completions, args), whole)
+    inputs = sampled(script, average=average)
+    assert_close(gradient_of(script, *inputs, per_pass=2), gradient_of(script, *inputs, per_pass=3))
 
 
 def tied(prompt, completion, row):
@@ -127,7 +125,7 @@ def test_the_loss_and_the_gradient_are_those_of_trl(script, tmp_path, flags):
     pytest.importorskip("trl")
     from benchmark.studies.study_trl import trl_trainer
 
-    flags = {"kl_coef": 0, "num_prompts": 3, "prompts_per_pass": 3, "max_new_tokens": 5} | flags
+    flags = {"kl_coef": 0, "num_prompts": 3, "max_new_tokens": 5} | flags
     args, _ = script.parse(**flags)
     rewards = []
 
@@ -135,7 +133,7 @@ def test_the_loss_and_the_gradient_are_those_of_trl(script, tmp_path, flags):
         rewards.extend(float(len(text) % 5) for text in completions)
         return rewards
 
-    trainer = trl_trainer(args, echo(), length, str(tmp_path), num_iterations=2, activation_checkpointing=False)
+    trainer = trl_trainer(args, echo(), length, str(tmp_path), 3, num_iterations=2, activation_checkpointing=False)
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     theirs = trainer._generate_and_score_completions([row for row in echo()[::40] for _ in range(4)])
@@ -151,7 +149,9 @@ def test_the_loss_and_the_gradient_are_those_of_trl(script, tmp_path, flags):
     loss = trainer.compute_loss(trainer.model, theirs)
     loss.backward()
     reward = torch.tensor(rewards).view(3, 4)
-    ours = script.module.accumulate_gradient(agent, reference.requires_grad_(False), prompts, completions, reward, args)
+    ours = script.module.accumulate_gradient(
+        agent, reference.requires_grad_(False), (prompts, completions, reward), 3, args
+    )
     assert trainer._metrics["train"]["clip_ratio/region_mean"][-1] > 0 and not prompts.mask.all()
     assert_close(ours["policy_loss"] + args.kl_coef * ours["reference_kl"], loss, atol=1e-6, rtol=1e-5)
     assert_close(
@@ -162,11 +162,34 @@ def test_the_loss_and_the_gradient_are_those_of_trl(script, tmp_path, flags):
 def test_held_out_prompts_are_never_trained_on_and_are_the_same_for_every_seed(script, tmp_path, monkeypatch):
     (tmp_path / "twice.jsonl").write_text("".join(json.dumps(row) + "\n" for row in echo()[:8] * 2))
     calls = spy(monkeypatch, script.module.Task, "training_rows")
-    flags = {"env_id": tmp_path / "twice.jsonl", "held_out": 0.25, "eval_episodes": 99, "total_timesteps": 48}
+    flags = {"env_id": tmp_path / "twice.jsonl", "held_out": 0.25, "eval_episodes": 99, "total_timesteps": 64}
     tasks = [script.train(tmp_path / str(seed), seed=seed, **flags).eval_env for seed in (1, 2)]
-    epoch = [row for _, rows in calls[:6] for row in rows]
-    assert tasks[0].held_out == tasks[1].held_out and epoch != [row for _, rows in calls[6:] for row in rows]
-    assert len(set(epoch)) == 12 and {row % 8 for row in epoch} == set(range(8)) - set(tasks[0].held_out)
+    count = len(tasks[0].training)
+    epoch = [row for _, rows in calls[: count // 2] for row in rows]
+    assert tasks[0].held_out == tasks[1].held_out and calls[0][1] + calls[1][1] != calls[8][1] + calls[9][1]
+    assert len(set(epoch)) == count and {row % 8 for row in epoch} == set(range(8)) - set(tasks[0].held_out)
+
+
+def test_a_prompt_stays_on_its_side_when_others_are_added(script):
+    rows = script.module.sums()
+    few, more = (script.module.Task(script.module.Args(env_id=lambda n=n: rows[:n])) for n in (180, 400))
+    assert set(few.held_out) == {row for row in more.held_out if row < 180} and 40 < len(more.held_out) < 60
+
+
+def test_a_whole_number_that_was_saved_as_a_float_is_matched(script):
+    scores = [script.module.exact_match("", text, {"answer": 2.0}) for text in (" 2", "2.0", "20", "")]
+    assert scores == [1, 1, 0, 0]
+
+
+def test_the_saved_model_is_never_an_earlier_checkpoints(script, tmp_path):
+    from safetensors.torch import load_file
+
+    script.train(tmp_path, total_timesteps=8)
+    with pytest.raises(ZeroDivisionError), script.watching(lambda run: 1 / (32 - run.step)):
+        script.resume(tmp_path, total_timesteps=96, checkpoint_every=8, prompts_per_pass=1)
+    script.resume(tmp_path, total_timesteps=24)
+    saved = load_file(tmp_path / "model" / "model.safetensors")
+    assert_close(saved["lm_head.weight"], checkpoint(tmp_path)["agent"]["model.lm_head.weight"])
 
 
 def test_the_result_opens_with_from_pretrained_and_writes_the_logged_samples(script, tmp_path):
@@ -191,8 +214,8 @@ def test_a_file_as_people_save_it_gives_the_same_run(script, tmp_path):
     script.train(tmp_path / "clean", total_timesteps=16)
     script.train(tmp_path / "saved", total_timesteps=16, env_id=tmp_path / "saved.jsonl")
     assert_same_learning(tmp_path / "clean", tmp_path / "saved")
-    (tmp_path / "saved.jsonl").write_text("\n".join(lines[1:]))
-    assert "prompts have changed" in refused_resume(script, tmp_path / "saved", total_timesteps=32)
+    (tmp_path / "saved.jsonl").write_text("\n".join(lines).replace('"Answer": "a"', '"Answer": "b"'))
+    assert "rows have changed" in refused_resume(script, tmp_path / "saved", total_timesteps=32)
 
 
 @pytest.mark.parametrize(
@@ -202,6 +225,10 @@ def test_a_file_as_people_save_it_gives_the_same_run(script, tmp_path):
         ("[" * 100_000, {}, "is not JSON"),
         ('{"question": "a"}', {}, "needs a `prompt`"),
         ('{"prompt": "a"}', {"reward": ""}, "has no `answer`"),
+        ('{"prompt": "a", "answer": ["a"]}', {"reward": ""}, "has no `answer`"),
+        ('[{"role": "human", "content": "a"}]', {}, "needs a `role`"),
+        ('[{"role": "assistant", "content": "a"}]', {}, "must be the user's"),
+        ('"a"', {"env_id": "builtins:dict"}, "must return a list of rows"),
         ('{"prompt": "b", "answer": 2}', {}, "2 or more different prompts"),
         (json.dumps("a " * 40), {}, "42 tokens, of at most 32"),
         ('"a"', {"reward": "nowhere:reward"}, "Cannot import nowhere:reward"),

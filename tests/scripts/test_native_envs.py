@@ -95,7 +95,7 @@ def test_what_cannot_work_is_named(script, tmp_path):
     counters = {"env_id": "vector_envs:Counters", "env_kwargs": {}}
     assert "keyword argument 'wind'" in refused(script, tmp_path, **counters | {"env_kwargs": {"wind": 1}})
     assert "ordinary env" in refused(script, tmp_path, **counters, train_wrappers=["gymnasium.wrappers:ClipReward"])
-    assert "--norm-obs" in refused(
+    assert "normaliser" in refused(
         script, tmp_path, **counters, env_wrappers=["gymnasium.wrappers.vector:NormalizeObservation"]
     )
     assert "ALE/Breakout-v5" in refused(script, tmp_path, env_id="ale_py:BreakoutNoFrameskip-v4", env_kwargs={})

@@ -48,8 +48,21 @@ def test_it_is_built_once_and_evaluation_borrows_it(script, tmp_path, monkeypatc
     assert {length for _, length in metrics(tmp_path, "charts/episodic_length")} == {3, 4}
 
 
+def test_evaluation_draws_its_envs_from_all_of_them(script, tmp_path):
+    script.train(tmp_path, env_id="vector_envs:Terraces", num_envs=40, eval_episodes=20, total_timesteps=1)
+    assert 0.2 < metrics(tmp_path, "eval/return")[-1][1] / 3.5 < 0.8
+
+
+@only("privileged_critic")
+def test_an_actor_that_is_shown_everything_needs_everything(script, tmp_path):
+    script.train(tmp_path / "run", **SIMULATOR, privileged_critic=False)
+    with pytest.raises(KeyError, match="critic"):
+        Policy(tmp_path / "run", trust=True).act({"policy": np.zeros(2, np.float32)})
+    assert export.main([str(tmp_path / "run"), str(tmp_path / "policy.pt2"), "--trust"]) == 0
+
+
 def test_only_whole_episodes_are_logged_and_the_env_is_told_how_far_the_run_is(script, tmp_path):
-    script.train(tmp_path, env_id="vector_envs:Staggered", stop_at=64, total_timesteps=128)
+    script.train(tmp_path, **SIMULATOR, env_wrappers=["vector_envs:Staggered"], stop_at=64, total_timesteps=128)
     script.resume(tmp_path)
     assert {length for _, length in metrics(tmp_path, "charts/episodic_length")} == {3, 4}
     assert Simulator.made[-1].starts == [0, 32, 64]
@@ -111,12 +124,12 @@ def test_the_learning_rate_falls_to_half_along_a_cosine(script, tmp_path, monkey
 
 
 @only("desired_kl")
-@pytest.mark.parametrize(("desired_kl", "factor"), [(1e3, 1.5**8), (1e-30, 1.5**-4)])
+@pytest.mark.parametrize(("desired_kl", "factor"), [(1e3, 1.5**6), (1e-30, 1.5**-6)])
 def test_the_learning_rate_follows_the_kl_through_a_resume(script, tmp_path, desired_kl, factor):
-    """Eight minibatches. The first of each of the two rollouts has a KL of 0, and so raises the rate."""
-    script.train(tmp_path, desired_kl=desired_kl, learning_rate=2e-4, total_timesteps=32, stop_at=16)
+    """Eight minibatches. The first of each of the two rollouts has a KL of 0, and leaves the rate alone."""
+    script.train(tmp_path, desired_kl=desired_kl, learning_rate=8e-4, total_timesteps=32, stop_at=16)
     script.resume(tmp_path)
-    assert metrics(tmp_path, "charts/learning_rate")[-1][1] == pytest.approx(2e-4 * factor)
+    assert metrics(tmp_path, "charts/learning_rate")[-1][1] == pytest.approx(8e-4 * factor)
 
 
 @only("layer_sizes")

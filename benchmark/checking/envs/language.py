@@ -50,8 +50,11 @@ def tiny_model(architecture: str = "llama") -> str:
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", pad_token="<end>")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}="
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
+    sizes: dict[str, Any] = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes["max_position_embeddings"] = 32
     tokens = {"vocab_size": len(WORDS), "bos_token_id": 0, "eos_token_id": 0}
+    if architecture == "lfm2":
+        sizes |= {"num_hidden_layers": 2, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}
     config = AutoConfig.for_model(architecture, intermediate_size=16, initializer_range=0.2, **sizes, **tokens)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

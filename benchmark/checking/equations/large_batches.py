@@ -96,7 +96,7 @@ def exact_kl(script: Script) -> None:
 
 @equation("adapted_rate")
 def adapted_rate(script: Script) -> None:
-    rates = [script.module.adapted_rate(3e-3, kl, 0.01) * 1000 for kl in (0.021, 0.019, 0.006, 0.004)]
-    expect_close("the rates, in thousandths", rates, [2, 3, 3, 4.5])
+    rates = [script.module.adapted_rate(3e-3, kl, 0.01) * 1000 for kl in (0.021, 0.019, 0.006, 0.004, 0)]
+    expect_close("the rates, in thousandths", rates, [2, 3, 3, 4.5, 3])
     expect_close("the least rate, in millionths", script.module.adapted_rate(1.2e-5, 1, 0.01) * 1e6, 10)
-    expect_close("the greatest rate", script.module.adapted_rate(9e-3, 0, 0.01), 0.01)
+    expect_close("the greatest rate", script.module.adapted_rate(9e-3, 1e-3, 0.01), 0.01)
