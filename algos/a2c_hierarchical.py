@@ -439,7 +439,7 @@ class RewardScaler:
     """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
-        self.gamma = args.gamma
+        self.gamma: Any = args.gamma
         self.returns = np.zeros(args.num_envs)
         self.spread = Normalizer(1, args.norm_reward)
 

@@ -151,7 +151,7 @@ def renormalize(module: nn.Module) -> None:
         if isinstance(layer, nn.Linear):
             layer.weight.copy_(F.normalize(layer.weight, dim=1))
         elif isinstance(layer, nn.BatchNorm1d | nn.RMSNorm):
-            params = list(layer.parameters())
+            params: list[Tensor] = list(layer.parameters())
             torch._foreach_mul_(params, math.sqrt(len(layer.weight)) / torch.cat(params).norm())
 
 
@@ -353,7 +353,7 @@ class HeldNoise:
 
 
 def update(agent: Agent, optimizers: dict[str, "Minimizer"], batch: Batch, number: int, args: Args) -> dict[str, Any]:
-    losses = {}
+    losses: dict[str, Any] = {}
     if args.norm_reward:
         batch = batch._replace(reward=batch.reward / agent.return_scale(agent.atoms[-1]))
     if number % args.policy_frequency == 0:

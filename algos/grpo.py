@@ -179,7 +179,7 @@ def generate(agent: Agent, prompts: Prompts, stops: Sequence[Any], size: int, gr
     token, mask, cache = agent.read(prompts, size)
     written: list[list[int]] = [[] for _ in range(len(token))]
     playing = set(range(len(token)))
-    steps = []
+    steps: list[tuple[Tensor, Tensor]] = []
     while playing and len(steps) < args.max_new_tokens:
         log_probs = (agent(token, mask, cache).logits[:, -1] / args.temperature).log_softmax(-1)
         require(log_probs.exp().sum().isfinite(), "The model's output is NaN. The last checkpoint stays.", 1)

@@ -243,21 +243,21 @@ def collect(agent: Agent, envs: "Envs", scale_reward: "RewardScaler", args: Args
 
 
 @torch.no_grad()
-def estimate_advantages(agent: Agent, rollout: Rollout, args: Args) -> tuple[Tensor, Tensor]:
+def estimate_advantages(agent: Agent, rollout: Rollout, gamma: float, args: Args) -> tuple[Tensor, Tensor]:
     value = agent.value(to_torch(rollout.obs, agent))
     next_value = agent.value(to_torch(rollout.next_obs, agent))
-    advantage = gae(rollout, value.cpu().numpy(), next_value.cpu().numpy(), args.gamma, args.gae_lambda)
+    advantage = gae(rollout, value.cpu().numpy(), next_value.cpu().numpy(), gamma, args.gae_lambda)
     return value.flatten(), to_torch(advantage, agent).flatten()
 
 
-def update(agent: Agent, optimizer: "Minimizer", rollout: Rollout, args: Args) -> dict[str, Tensor]:
+def update(agent: Agent, optimizer: "Minimizer", rollout: Rollout, gamma: float, args: Args) -> dict[str, Tensor]:
     obs = to_torch(rollout.obs, agent).flatten(0, 1)
     action = to_torch(rollout.action, agent).flatten(0, 1)
     with torch.no_grad():
         log_prob = agent.policy.log_prob(agent.actor(obs), action)
     for epoch in range(args.update_epochs):
         if epoch == 0 or args.recompute_adv:
-            batch = Batch(obs, action, log_prob, *estimate_advantages(agent, rollout, args))
+            batch = Batch(obs, action, log_prob, *estimate_advantages(agent, rollout, gamma, args))
         order = torch.randperm(len(obs)).to(obs.device)
         columns = [column[order].tensor_split(args.num_minibatches) for column in batch]
         for minibatch in zip(*columns, strict=True):
@@ -296,7 +296,7 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
             gamma = scheduled_gamma(run.step / args.total_timesteps) if args.gamma is None else args.gamma
             scale_reward.gamma = gamma
             rollout = collect(agent, envs, scale_reward, args)
-            losses = update(agent, optimizer, rollout, replace(args, gamma=gamma))
+            losses = update(agent, optimizer, rollout, gamma, args)
             run.end_iteration(losses)
     return agent
 
@@ -383,7 +383,7 @@ class RewardScaler:
     """Divides rewards by the running standard deviation of the discounted return, so that values are of order 1."""
 
     def __init__(self, args: Args) -> None:
-        self.gamma = args.gamma
+        self.gamma: Any = args.gamma
         self.returns = np.zeros(args.num_envs)
         self.spread = Normalizer(1, args.norm_reward)
 

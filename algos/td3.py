@@ -212,8 +212,8 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
 
             for step in run.new_steps:  # one for each env, so that --num-envs does not change the number of updates
                 if step > args.learning_starts and step % args.train_frequency == 0:
-                    first = step // args.train_frequency * args.updates_per_step
-                    for number in range(first, first + args.updates_per_step):
+                    start = step // args.train_frequency * args.updates_per_step
+                    for number in range(start, start + args.updates_per_step):
                         batch = Batch(*all_to_torch(buffer.sample(args.batch_size, run.rng), agent))
                         losses |= update(agent, optimizers, batch, number, args)
             run.end_iteration(losses)

@@ -12,6 +12,7 @@ import tyro
 from ..core.console import say
 from ..core.words import user_path
 from .curves import CURVES, read_curves, write_curves
+from .efficiency import draw_iqm_curves, write_iqm_curves
 from .figures import write_figures
 from .groups import make_groups
 from .read import find_runs, same_run
@@ -43,6 +44,8 @@ class Options:
     """add PlainRL's saved baselines on the same envs, with labels such as 'PlainRL sac'"""
     tag: str | None = None
     """any logged tag in place of the return, such as losses/entropy or eval/success"""
+    iqm_curves: bool = False
+    """also plot the interquartile mean across envs, against steps and against time"""
 
     def __post_init__(self) -> None:
         self.folders = [user_path(folder) for folder in self.folders]
@@ -114,11 +117,14 @@ def report(options: Options, warnings: list[str]) -> str:
     tables = [summary_table(groups)]
     if not kind.startswith("losses/"):  # these two take the higher figure for the better
         tables += [iqm_table(groups, reference), improvement_table(groups)]
+    iqm_curves = draw_iqm_curves(groups, reference, options.width) if options.iqm_curves else None
     options.out.mkdir(parents=True, exist_ok=True)
     write_curves(runs, curves)
     for table in tables:
         table.write(options.out)
     write_figures(groups, options.out, options.width)
+    if iqm_curves:
+        write_iqm_curves(iqm_curves, options.out)
     return f"{tables[0].markdown()}\nFigures and tables are in {options.out}"
 
 

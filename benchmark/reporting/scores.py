@@ -53,18 +53,25 @@ def caveat(groups: list[Group]) -> str:
     return f" Unfinished runs count with their latest score: {', '.join(labels)}." if labels else ""
 
 
-def iqm_table(groups: list[Group], reference: Ranges | None) -> Table:
+def shared_ranges(groups: list[Group], reference: Ranges | None) -> Ranges:
+    """The scores that count as 0 and 1, on each env that every variant ran."""
     scores = scores_by_label(groups)
-    columns = ["exp_name", "envs", "runs", "iqm", *INTERVAL]
-    envs = sorted(set.intersection(*map(set, scores.values())))
-    if not envs:
-        return Table("iqm", columns, [], "No env was run by every variant. Choose some with --labels.")
     ranges = {}
-    for env in envs:
+    for env in sorted(set.intersection(*map(set, scores.values()))):
         if reference is not None and env not in reference:
             raise ReportError(f"the --normalize file has no row for {env}")
         everyone = np.concatenate([by_env[env] for by_env in scores.values()])
         ranges[env] = reference[env] if reference else (everyone.min(), everyone.max())
+    return ranges
+
+
+def iqm_table(groups: list[Group], reference: Ranges | None) -> Table:
+    scores = scores_by_label(groups)
+    columns = ["exp_name", "envs", "runs", "iqm", *INTERVAL]
+    ranges = shared_ranges(groups, reference)
+    envs = list(ranges)
+    if not envs:
+        return Table("iqm", columns, [], "No env was run by every variant. Choose some with --labels.")
     rows = []
     for label, by_env in scores.items():
         normalised = [normalise(by_env[env], *ranges[env]) for env in envs]

@@ -19,7 +19,7 @@ from plainrl.benchmark.core.scripts import find_script, load_script
 from torch import nn
 
 host: Any = load_script(find_script("ppo_continuous"))  # a private copy, of which only the envs and the run are used
-Options = host.Options
+json_flags = host.json_flags
 Run = host.Run
 RunError = host.RunError
 make_env = host.make_env
@@ -58,14 +58,14 @@ class Args:
     init_from = ""  # the run asks for it, but it is no flag here
 
 
-def json_flags(args: Args) -> dict[str, Any]:
-    wrappers = [host.name_of(wrapper) for wrapper in args.env_wrappers]
-    return host.to_json(vars(args) | {"env_id": host.name_of(args.env_id), "env_wrappers": wrappers})
+@dataclass
+class Options(host.Options):
+    """How the run is carried out and watched. These may change when a run is resumed."""
+
+    exp_name: str = "sb3"  # the label of this variant
 
 
-vars(host).update(Args=Args, json_flags=json_flags, ALGORITHM="sb3", SCRIPT=__file__, __doc__=__doc__)
-Options.__init__.__defaults__ = tuple("sb3" if x == "ppo_continuous" else x for x in Options.__init__.__defaults__)
-Options.__dataclass_fields__["exp_name"].default = "sb3"
+vars(host).update(Args=Args, Options=Options, ALGORITHM="sb3", SCRIPT=__file__, __doc__=__doc__)
 
 
 def settings_for(args: Args) -> dict[str, Any]:

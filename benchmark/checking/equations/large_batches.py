@@ -90,7 +90,7 @@ def exact_kl(script: Script) -> None:
     expect_close("the KL of Gaussians", script.module.exact_kl(old, old_output, new, output), expected)
     choices = script.module.Categorical(MultiDiscrete([3, 2]))
     pairs = zip(old_output.split(3, -1), output.split(3, -1), strict=True)
-    expected = sum(kl_divergence(Categorical(logits=p), Categorical(logits=q)) for p, q in pairs)
+    expected = torch.stack([kl_divergence(Categorical(logits=p), Categorical(logits=q)) for p, q in pairs]).sum(0)
     expect_close("the KL of choices", script.module.exact_kl(choices, old_output, choices, output), expected)
 
 
