@@ -2,6 +2,7 @@
 
 The library collects and learns. PlainRL makes the env, evaluates on its own seeds, logs and checkpoints, so that
 `plainrl sweep` and `plainrl report` treat this like any script. A resumed run starts new episodes, and is not exact.
+`--compile` compiles the library's PPO policy, and does nothing for its SAC.
 
     python benchmark/studies/sb3.py --algo ppo --env-id Hopper-v5
 """
@@ -166,6 +167,9 @@ def train(args: Args, options: Any = None) -> Agent:
         agent = Agent(run.eval_env, args, run.device)
         run.callback(agent.model.env.close)
         run.begin(agent=agent, learner=Learner(agent.model))
+        if run.options.compile and args.algo == "ppo":
+            agent.policy.forward = torch.compile(agent.policy.forward, dynamic=False)
+            agent.policy.evaluate_actions = torch.compile(agent.policy.evaluate_actions, dynamic=False)
         if not run.finished:
             agent.model.num_timesteps = run.step
             agent.model.learn(args.total_timesteps - run.step, between_iterations(run), reset_num_timesteps=False)
