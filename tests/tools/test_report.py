@@ -147,18 +147,20 @@ def test_a_tilde_is_the_home_folder(runs, tmp_path, monkeypatch):
 
 
 def test_baselines_are_added_on_the_same_envs_and_never_count_as_seeds_of_ours(runs, out, tmp_path, capsys):
-    write_run(runs, "ppo_continuous", env="Walker2d-v4")
-    write_run(runs, "ppo_continuous", env="Mine-v0")
+    label = "ppo_continuous, fixed discount"
+    saved = (f"PlainRL {label}", "Walker2d-v4")
+    write_run(runs, label, env="Walker2d-v4")
+    write_run(runs, label, env="Mine-v0")
     scores = summarize(out, runs, "--baselines")
     assert {key: seeds for key, (seeds, _) in scores.items()} == {
-        ("ppo_continuous", "Mine-v0"): 1,
-        ("ppo_continuous", "Walker2d-v4"): 1,
-        ("PlainRL ppo_continuous", "Walker2d-v4"): 5,
+        (label, "Mine-v0"): 1,
+        (label, "Walker2d-v4"): 1,
+        saved: 5,
     }
     assert "there is no baseline on Mine-v0" in capsys.readouterr().err
     assert summarize(tmp_path / "again", out, "--baselines") == scores
     assert "duplicate" not in capsys.readouterr().err
-    assert list(summarize(out, "--baselines", "--envs", "Walker2d-v4")) == [("PlainRL ppo_continuous", "Walker2d-v4")]
+    assert list(summarize(out, "--baselines", "--envs", "Walker2d-v4")) == [saved]
 
 
 def test_saved_curves_give_the_same_report_as_the_runs(runs, out, tmp_path):
