@@ -43,11 +43,18 @@ DOOR_KEY = "MiniGrid-DoorKey-5x5-v0"
 FORAGING = "Foraging-5x5-2p-1f-v3"
 COOP = "Foraging-5x5-2p-1f-coop-v3"
 BREAKOUT = "Breakout, of MinAtar"
+ERRAND = "dqn_reward_machine, errand"
+ROBOTS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
+PEERS = {"sb3_ppo", "sb3_sac"}  # they have baselines, but no page
+STEP_NAMES = {"grpo": "Completions", "iql": "Updates"}
 
 # A script that is not named here gets a panel for each env on which it has a baseline of its own name.
 PANELS = {
     "a2c": [Panel(CHEETAH, ["a2c"]), Panel("Hopper-v4", ["a2c"])],
-    "a2c_hierarchical": [Panel("MountainCar-v0", ["a2c_hierarchical"], ("a2c", "a2c, repeat 8"))],
+    "a2c_hierarchical": [
+        Panel("MiniGrid-Empty-16x16-v0", ["a2c_hierarchical, room"], ("a2c, room",)),
+        Panel("MountainCar-v0", ["a2c_hierarchical"], ("a2c", "a2c, repeat 8")),
+    ],
     "a2c_imitation": [Panel("Lock", ["a2c_imitation"], ("a2c",))],
     "a2c_reward_estimation": [Panel(f"{CARTPOLE}, with noise", ["a2c_reward_estimation"], ("a2c, noisy",))],
     "actor_mimic": [Panel("Breakout and SpaceInvaders", ["actor_mimic"], ("dqn, in turn",), "Breakout|in_turn")],
@@ -56,12 +63,15 @@ PANELS = {
     "dqn": [Panel(CARTPOLE, ["dqn", "dqn, one minute"])],
     "dqn_atari": [Panel("PongNoFrameskip-v4", ["dqn_atari", "dqn_atari, raw pixels"])],
     "dqn_multiagent": [Panel("tiger_deer_v4", ["dqn_multiagent"])],
-    "dqn_reward_machine": [Panel("Office", ["dqn_reward_machine", "dqn_reward_machine, no counterfactuals"])],
+    "dqn_reward_machine": [Panel("Office, the errand", [ERRAND, f"{ERRAND}, no counterfactuals"])],
+    "flash_sac": [Panel(CHEETAH, ["flash_sac"], ("sac", "td7"))],
     "gail": [Panel(CHEETAH, ["gail"], ("a2c_imitation, cloning",))],
+    "grpo": [Panel("sums", ["grpo"]), Panel("unsorted_digits", ["grpo, own reward"])],
     "iql": [Panel(CHEETAH, ["iql", "iql, cloning"])],
     "mappo": [Panel(task, ["mappo", "mappo, IPPO"]) for task in ("speaker_listener_v4", "spread_v4", COOP)],
+    "ppo_continuous": [Panel(robot, ["ppo_continuous"], ("sb3_ppo",)) for robot in ROBOTS],
     "ppo_discrete": [Panel(CARTPOLE, ["ppo_discrete"]), Panel("FrozenLake-v1", ["ppo_discrete"])],
-    "ppo_icm": [Panel(DOOR_KEY, ["ppo_icm"], ("ppo_discrete",))],
+    "ppo_icm": [Panel("MiniGrid-DoorKey-8x8-v0", ["ppo_icm, large"], ("ppo_discrete, large",))],
     "ppo_lstm": [Panel("Recall", ["ppo_lstm"]), Panel(CARTPOLE, ["ppo_lstm, defaults"])],
     "ppo_masked": [Panel("Taxi-v4", ["ppo_masked"], ("ppo_discrete",))],
     "ppo_morphology": [Panel("Arm, 2 to 4 links", ["ppo_morphology"], ("ppo_continuous, padded",))],
@@ -138,7 +148,7 @@ def draw(name: str, curves: Curves, sources: list[Source]) -> Figure:
     for index, panel in enumerate(panels):
         axes = figure.add_axes((index / len(panels), 0, 0.82 / len(panels), 1))
         draw_panel(axes, panel, curves, sources)
-        axes.set_xlabel("Updates" if name == "iql" else "Environment steps")
+        axes.set_xlabel(STEP_NAMES.get(name, "Environment steps"))
     figure.axes[0].set_ylabel("Evaluation return, mean ± s.d.")
     return figure
 
@@ -146,7 +156,7 @@ def draw(name: str, curves: Curves, sources: list[Source]) -> Figure:
 def main() -> None:
     curves = read_curves()
     sources = read_sources(PAGE.read_text(encoding="utf-8"))
-    for name in sorted({first_word(label) for label, _ in curves}):
+    for name in sorted({first_word(label) for label, _ in curves} - PEERS):
         buffer = io.BytesIO()
         with matplotlib.rc_context(STYLE):
             draw(name, curves, sources).savefig(buffer, dpi=140, bbox_inches="tight")

@@ -20,6 +20,7 @@ from unittest import mock
 import numpy as np
 import torch
 import tyro
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.scripts import our_script
 
@@ -74,7 +75,7 @@ def measure(contestant: str, model: str, updates: int) -> tuple[float, float]:
     script = our_script("grpo")
     args = script.Args(model=model, max_new_tokens=4, total_timesteps=64 * (updates + 1))
     times: list[float] = []
-    torch.optim.optimizer.register_optimizer_step_post_hook(lambda *_: times.append(time.process_time()))
+    register_optimizer_step_post_hook(lambda *_: times.append(time.process_time()))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         if contestant == "grpo.py":
             with mock.patch.object(script.LanguageRun, "checkpoint"):  # nor does TRL save
