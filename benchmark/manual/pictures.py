@@ -1,5 +1,7 @@
 """Draws the learning curves on each algorithm's page, from the saved baselines and the sources in docs/results.md.
 
+It also draws the README's comparison with Stable-Baselines3.
+
 python -m benchmark.manual.pictures
 """
 
@@ -15,7 +17,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image
 
+from ..reporting import curves as saved
+from ..reporting.efficiency import draw_iqm_curves
 from ..reporting.figures import COLOURS, STYLE
+from ..reporting.groups import make_groups
+from ..reporting.report import select
+from ..reporting.scores import read_ranges
 from .tables import CURVES, PAGE, ROOT
 
 Curves = dict[tuple[str, str], dict[str, list[tuple[float, float]]]]  # by label and env, and then by seed
@@ -45,7 +52,7 @@ COOP = "Foraging-5x5-2p-1f-coop-v3"
 BREAKOUT = "Breakout, of MinAtar"
 ERRAND = "dqn_reward_machine, errand"
 ROBOTS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
-PEERS = {"sb3_ppo", "sb3_sac"}  # they have baselines, but no page
+PEERS = {"sb3_ppo"}  # they have baselines, but no page
 STEP_NAMES = {"grpo": "Completions", "iql": "Updates"}
 
 # A script that is not named here gets a panel for each env on which it has a baseline of its own name.
@@ -153,15 +160,26 @@ def draw(name: str, curves: Curves, sources: list[Source]) -> Figure:
     return figure
 
 
+def draw_comparison() -> Figure:
+    runs = select(saved.read_curves(CURVES), ("ppo_continuous", "sb3_ppo"), ROBOTS)
+    scale = read_ranges(ROOT / "benchmark" / "experiments" / "compare-ppo-scale.csv")
+    return draw_iqm_curves(make_groups(runs, []), scale)
+
+
+def save(figure: Figure, name: str) -> None:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, dpi=140, bbox_inches="tight")
+    small = Image.open(buffer).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE)
+    small.save(ROOT / "docs" / "img" / f"{name}.png", optimize=True)
+
+
 def main() -> None:
     curves = read_curves()
     sources = read_sources(PAGE.read_text(encoding="utf-8"))
-    for name in sorted({first_word(label) for label, _ in curves} - PEERS):
-        buffer = io.BytesIO()
-        with matplotlib.rc_context(STYLE):
-            draw(name, curves, sources).savefig(buffer, dpi=140, bbox_inches="tight")
-        small = Image.open(buffer).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE)
-        small.save(ROOT / "docs" / "img" / f"{name}.png", optimize=True)
+    with matplotlib.rc_context(STYLE):
+        for name in sorted({first_word(label) for label, _ in curves} - PEERS):
+            save(draw(name, curves, sources), name)
+        save(draw_comparison(), "compare-ppo")
 
 
 if __name__ == "__main__":

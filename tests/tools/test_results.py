@@ -28,6 +28,16 @@ def test_the_manuals_tables_are_those_that_the_curves_give():
     assert tables.filled_in(page, tables.read_finals(tables.CURVES)) == page, "run python -m benchmark.manual.tables"
 
 
+@pytest.mark.parametrize(("row", "label"), [("`ppo_continuous.py`", "ppo_continuous"), ("Stable-Baselines3", "sb3_ppo")])
+def test_the_readmes_table_is_that_of_the_saved_runs(row, label):
+    lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
+    (line,) = [line for line in lines if line.startswith(f"| {row}, with")]
+    seeds, *means = line.strip("| ").split(" | ")[1:]
+    saved = sorted((entry for entry in SUMMARY if entry["exp_name"] == label), key=lambda entry: entry["env_id"])
+    assert means == [f"{float(entry['mean']):,.0f}" for entry in saved]
+    assert {entry["seeds"] for entry in saved} == {seeds}
+
+
 def test_a_row_is_filled_in_at_its_own_precision_and_no_baseline_goes_without_one():
     page = "| Script | Task | Each seed | Mean |\n|---|---|---|---|\n| `sac.py`, big | Ant-v4 | 0 | 0.0 |\n"
     finals = {("sac, big", "Ant-v4"): {2: 1500.6, 1: -3.0}}
