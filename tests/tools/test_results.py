@@ -28,7 +28,9 @@ def test_the_manuals_tables_are_those_that_the_curves_give():
     assert tables.filled_in(page, tables.read_finals(tables.CURVES)) == page, "run python -m benchmark.manual.tables"
 
 
-@pytest.mark.parametrize(("row", "label"), [("`ppo_continuous.py`", "ppo_continuous"), ("Stable-Baselines3", "sb3_ppo")])
+@pytest.mark.parametrize(
+    ("row", "label"), [("`ppo_continuous.py`", "ppo_continuous"), ("Stable-Baselines3", "sb3_ppo")]
+)
 def test_the_readmes_table_is_that_of_the_saved_runs(row, label):
     lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
     (line,) = [line for line in lines if line.startswith(f"| {row}, with")]
