@@ -162,9 +162,10 @@ def test_a2c_and_ppo(script, sb3):
         peer.train()
 
     layers = policy.mlp_extractor
+    settings = [args] if script.name == "a2c" else [args.gamma, args]  # PPO's discount factor may follow a schedule
     assert_same_update(
         params(agent.policy, agent.actor, agent.critic),
         params(policy.log_std, layers.policy_net, policy.action_net, layers.value_net, policy.value_net),
-        lambda: script.module.update(agent, minimizer(script, agent, 0.5), rollout, args),
+        lambda: script.module.update(agent, minimizer(script, agent, 0.5), rollout, *settings),
         their_update,
     )
