@@ -47,6 +47,19 @@ def test_it_is_evaluated_on_the_episodes_of_our_own_run(study, tmp_path, monkeyp
     assert metrics(tmp_path / "peer", "eval/return") == metrics(tmp_path / "ours", "eval/return")
 
 
+def test_it_learns_the_weights_that_the_library_learns_alone(study, tmp_path):
+    from stable_baselines3 import PPO as LibraryPPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    ours = train(study, tmp_path, "--env-id=Hopper-v5", '--settings={"n_steps": 32}', "--total-timesteps=96")
+    settings = study.ZOO["ppo", "Hopper"] | {"n_steps": 32}
+    del settings["normalize"]
+    envs = VecNormalize(make_vec_env("Hopper-v5", env_kwargs={"max_episode_steps": 8}), gamma=settings["gamma"])
+    alone = LibraryPPO("MlpPolicy", envs, seed=1, device="cpu", **settings).learn(96)
+    torch.testing.assert_close(ours.policy.state_dict(), alone.policy.state_dict(), rtol=0, atol=1e-6)
+
+
 def test_the_zoos_settings_are_found_for_any_version_and_yield_to_the_users(study):
     settings = study.settings_for(study.Args(env_id="Hopper-v4", settings={"n_epochs": 1}))
     assert (settings["gamma"], settings["batch_size"], settings["n_epochs"]) == (0.999, 32, 1)
