@@ -86,7 +86,9 @@ class Args:
     hidden_size: Width = 64  # width of the two hidden layers
     learning_rate: NonNegative = 3e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to 0
-    gamma: Annotated[float | None, 0, 1] = field(default=None, metadata={"was": 0.99})  # discount; None: 0.99 to 0.9975
+    gamma: Annotated[float | None, 0, 1] = field(
+        default=None, metadata={"was": 0.99}
+    )  # discount; None: rises from 0.99
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
     update_epochs: Count = 10  # epochs over each rollout
     num_minibatches: Count = 32  # gradient steps in each epoch
@@ -173,9 +175,10 @@ class Batch(NamedTuple):  # log_prob and value are from before the gradient step
     advantage: Tensor
 
 
-def scheduled_gamma(progress: float) -> float:
+def scheduled_gamma(progress: float, time_limit: int) -> float:
     """A short horizon, 1 / (1 - gamma), is quicker to learn with. A long one then makes a distant fall count."""
-    horizon = np.interp(progress, [0.3, 0.7], [100, 400])
+    longest = np.clip(0.4 * time_limit, 100, 400)  # looking far beyond the end of a short episode only adds noise
+    horizon = np.interp(progress, [0.3, 0.7], [100, longest])
     return float(1 - 1 / horizon)
 
 
@@ -289,11 +292,13 @@ def train(args: Args, options: "Options | None" = None) -> Agent:
         envs = Envs(run)
         scale_reward = RewardScaler(args)
         run.begin(agent=agent, optimizer=optimizer, envs=envs, reward_scaler=scale_reward)
+        time_limit = getattr(run.eval_env.spec, "max_episode_steps", None) or 0
 
         while not run.finished:
+            progress = run.step / args.total_timesteps
             if args.anneal_lr:
-                optimizer.set_learning_rate(args.learning_rate * (1 - run.step / args.total_timesteps))
-            gamma = scheduled_gamma(run.step / args.total_timesteps) if args.gamma is None else args.gamma
+                optimizer.set_learning_rate(args.learning_rate * (1 - progress))
+            gamma = scheduled_gamma(progress, time_limit) if args.gamma is None else args.gamma
             scale_reward.gamma = gamma
             rollout = collect(agent, envs, scale_reward, args)
             losses = update(agent, optimizer, rollout, gamma, args)

@@ -156,9 +156,13 @@ def test_several_updates_follow_a_step_and_the_actor_keeps_its_share(script, tmp
 
 
 @only("scheduled_gamma")
-@pytest.mark.parametrize(("flags", "horizons"), [({}, [100, 100, 175, 325, 400]), ({"gamma": 0.99}, [100] * 5)])
-def test_the_discount_rises_unless_the_user_gives_one(script, tmp_path, monkeypatch, flags, horizons):
+@pytest.mark.parametrize(
+    ("gamma", "time_limit", "horizons"),
+    [(None, 1000, [100, 100, 175, 325, 400]), (0.99, 1000, [100] * 5), (None, 50, [100] * 5)],
+)
+def test_the_default_discount_rises_on_long_episodes(script, tmp_path, monkeypatch, gamma, time_limit, horizons):
     calls = spy(monkeypatch, script.module, "gae")
+    flags = {"gamma": gamma, "env_kwargs": {"max_episode_steps": time_limit}}
     run = script.train(tmp_path, total_timesteps=80, update_epochs=1, **flags)
     assert [1 / (1 - args[3]) for args, _ in calls] == pytest.approx(horizons)
     assert run.parts["reward_scaler"].gamma == calls[-1][0][3]

@@ -183,5 +183,7 @@ def ppo_loss(script: Script) -> None:
 
 @equation("scheduled_gamma")
 def scheduled_gamma(script: Script) -> None:
-    horizons = [1 / (1 - script.module.scheduled_gamma(progress)) for progress in (0, 0.3, 0.5, 0.7, 1)]
+    horizons = [1 / (1 - script.module.scheduled_gamma(progress, 1000)) for progress in (0, 0.3, 0.5, 0.7, 1)]
     expect_close("the horizons", horizons, [100, 100, 250, 400, 400])
+    horizons = [1 / (1 - script.module.scheduled_gamma(1, time_limit)) for time_limit in (0, 50, 500, 5000)]
+    expect_close("the last horizon for each time limit", horizons, [100, 100, 200, 400])
