@@ -52,7 +52,7 @@ COOP = "Foraging-5x5-2p-1f-coop-v3"
 BREAKOUT = "Breakout, of MinAtar"
 ERRAND = "dqn_reward_machine, errand"
 ROBOTS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
-PEERS = {"sb3_ppo"}  # they have baselines, but no page
+PEERS = {"sb3_ppo", "sb3_sac"}  # they have baselines, but no page
 STEP_NAMES = {"grpo": "Completions", "iql": "Updates"}
 
 # A script that is not named here gets a panel for each env on which it has a baseline of its own name.
