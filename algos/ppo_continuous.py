@@ -86,9 +86,7 @@ class Args:
     hidden_size: Width = 64  # width of the two hidden layers
     learning_rate: NonNegative = 3e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to 0
-    gamma: Annotated[float | None, 0, 1] = field(
-        default=None, metadata={"was": 0.99}
-    )  # discount; None: rises from 0.99
+    gamma: Annotated[float | None, 0, 1] = field(default=None, metadata={"was": 0.99})  # discount; None: scheduled
     gae_lambda: Fraction = 0.95  # 0 gives one-step advantages, 1 gives n-step ones
     update_epochs: Count = 10  # epochs over each rollout
     num_minibatches: Count = 32  # gradient steps in each epoch
