@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 import os
+import pkgutil
 import re
 import sys
 import warnings
@@ -47,8 +48,18 @@ def import_module(name: str) -> ModuleType:
         if error.name in ENV_PACKAGES:
             raise EnvMistake(f"This env needs a package: pip install {error.name}") from error
         if f"{name}.".startswith(f"{error.name}."):
-            raise EnvMistake(absent) from error
+            raise EnvMistake(absent_submodule(str(error.name)) or absent) from error
         raise  # the module is there, and one of its own imports failed
+
+
+def absent_submodule(name: str) -> str | None:
+    """If its package is there, nothing needs installing: the name is mistyped, or is that of another version."""
+    package, _, child = name.rpartition(".")
+    folders = getattr(sys.modules.get(package), "__path__", None)
+    if folders is None:
+        return None
+    known = [module.name for module in pkgutil.iter_modules(folders)]
+    return f"The package {package} has no module {child}{suggestion(child, known)}."
 
 
 def find_callable(name: str) -> Callable:

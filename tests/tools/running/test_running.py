@@ -106,6 +106,14 @@ def test_a_missing_package_of_envs_gets_the_command_that_installs_it(tmp_path, c
     assert "pip install highway_env" in explanation(capsys, tmp_path, env_id="highway_env:highway-v0")
 
 
+def test_an_env_module_of_another_version_is_not_taken_for_a_missing_package(tmp_path, capsys):
+    (tmp_path / "fleet").mkdir()
+    (tmp_path / "fleet" / "__init__.py").touch()
+    (tmp_path / "fleet" / "convoy_v3.py").touch()
+    message = explanation(capsys, tmp_path, env_id="fleet.convoy_v2:env")
+    assert "The package fleet has no module convoy_v2 (did you mean 'convoy_v3'?)" in message
+
+
 def test_a_missing_import_is_named_with_its_line(tmp_path, capsys, monkeypatch):
     (tmp_path / "needs_more.py").write_text("import math\nimport absent_simulator\n")
     message = explanation(capsys, tmp_path, env_id="needs_more:Env")
