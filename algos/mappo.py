@@ -435,7 +435,7 @@ def mean_over_groups(figures: list[dict[str, Tensor]]) -> dict[str, Any]:
 
 
 def train(args: Args, options: "Options | None" = None) -> Agent:
-    with Run(args, options or Options()) as run:
+    with Run(args, options or Options(), TeamEvaluator) as run:
         too_small = "A minibatch needs 2 or more steps. Lower --num-minibatches, or raise --num-steps."
         require(args.num_envs * args.num_steps >= 2 * args.num_minibatches, too_small)
         agent = Agent(run.eval_env, args).to(run.device)
@@ -1437,6 +1437,14 @@ def has_normalizer(env: Any) -> bool:
 
 
 # <<< shared: evaluator
+class TeamEvaluator(Evaluator):
+    def describe(self) -> str:
+        """The agents' own spaces. The team's holds all kinds of actions as numbers."""
+        team: Any = self.env.unwrapped
+        groups = [f"{len(group.members)} x {group.action_space}" for group in team.groups]
+        return f"with the actions {' and '.join(groups)}"
+
+
 # ==== The run: options, logs, evaluation, checkpoints and the command line. Nothing here learns ====
 ALGORITHM = "mappo"
 EVAL_EVERY = 20_000
@@ -2184,7 +2192,7 @@ def parse_with_defaults(argv: list[str], defaults: Any = tyro.MISSING_NONPROP) -
     readers = {int: count, dict[str, Any]: keywords}
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: readers.get(info.type))
-    groups: Any = tuple[Args, Options]
+    groups: Any = tuple[Annotated[Args, tyro.conf.arg(name="algorithm")], Annotated[Options, tyro.conf.arg(name="run")]]
     style: Any = [tyro.conf.OmitArgPrefixes]
     return tyro.cli(groups, args=argv, default=defaults, description=__doc__, registry=registry, config=style)
 

@@ -1811,7 +1811,7 @@ def parse_with_defaults(argv: list[str], defaults: Any = tyro.MISSING_NONPROP) -
     readers = {int: count, dict[str, Any]: keywords}
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: readers.get(info.type))
-    groups: Any = tuple[Args, Options]
+    groups: Any = tuple[Annotated[Args, tyro.conf.arg(name="algorithm")], Annotated[Options, tyro.conf.arg(name="run")]]
     style: Any = [tyro.conf.OmitArgPrefixes]
     return tyro.cli(groups, args=argv, default=defaults, description=__doc__, registry=registry, config=style)
 

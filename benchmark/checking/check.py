@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 import tyro
 
+from ..core.console import say
 from ..core.scripts import ScriptNotFound, find_script
 from .results import FAILED, FLAGS, NOT_RUN, PASSED, Result
 from .supervisor import check_script
@@ -33,21 +34,21 @@ class Flags:
 
 def show(result: Result) -> None:
     first, _, rest = result.detail.partition("\n")
-    print(f"{result.status:<8} {result.name:<23} {first}".rstrip(), flush=True)
+    say(f"{result.status:<8} {result.name:<23} {first}".rstrip())
     if rest:
-        print(textwrap.indent(rest, " " * 11), flush=True)
+        say(textwrap.indent(rest, " " * 11))
 
 
 def main(argv: list[str] | None = None) -> int:
     flags, words = tyro.cli(Flags, args=argv, description=__doc__, return_unknown_args=True)
     if not 0 < flags.timeout <= LONGEST_TIMEOUT:
-        print(f"--timeout must be above 0 and at most {LONGEST_TIMEOUT:,}, not {flags.timeout}.", file=sys.stderr)
+        say(f"--timeout must be above 0 and at most {LONGEST_TIMEOUT:,}, not {flags.timeout}.", sys.stderr)
         return 2
     try:
         path = find_script(flags.script)
         original = str(find_script(flags.original)) if flags.original else None
     except ScriptNotFound as error:
-        print(f"Cannot check it: {error}.", file=sys.stderr)
+        say(f"Cannot check it: {error}.", sys.stderr)
         return 2
 
     counts = collections.Counter[str]()
@@ -59,5 +60,5 @@ def main(argv: list[str] | None = None) -> int:
                 return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    print(f"{path.name}: {counts[PASSED]} passed, {counts[FAILED]} failed, {counts[NOT_RUN]} could not be run.")
+    say(f"{path.name}: {counts[PASSED]} passed, {counts[FAILED]} failed, {counts[NOT_RUN]} could not be run.")
     return 1 if counts[FAILED] or counts[NOT_RUN] else 0

@@ -19,6 +19,7 @@ import gymnasium as gym
 import tyro
 
 from ..core.configs import parse_object
+from ..core.console import say
 from ..core.env_api import Unusable
 from ..core.envs import EnvMistake, look_in_current_folder, make_user_env
 from .env_checks import teams, turns, vectors
@@ -180,14 +181,14 @@ def examine(flags: Flags, keywords: dict[str, Any], report: Report) -> None:
 
 def show(report: Report, flags: Flags) -> None:
     for name, fact in report.facts.items():
-        print(f"{name:<14}{fact}")
+        say(f"{name:<14}{fact}")
     for finding in sorted(report.findings, key=lambda finding: not finding.fault):
-        print(f"\n{finding}")
+        say(f"\n{finding}")
     faults = sum(finding.fault for finding in report.findings)
-    print(f"\n{flags.env_id}: {faults or 'no'} {'fault' if faults == 1 else 'faults'} found.")
+    say(f"\n{flags.env_id}: {faults or 'no'} {'fault' if faults == 1 else 'faults'} found.")
     if report.scripts:
-        print(f"Scripts that fit: {', '.join(report.scripts)}. Start with:")
-        print(first_command(report.scripts[0], env_flags(flags), report.findings))
+        say(f"Scripts that fit: {', '.join(report.scripts)}. Start with:")
+        say(first_command(report.scripts[0], env_flags(flags), report.findings))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -196,7 +197,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         keywords = checked_keywords(flags)
     except ValueError as error:
-        print(f"{error}.", file=sys.stderr)
+        say(f"{error}.", sys.stderr)
         return 2
     gym.register_envs(ale_py)
     look_in_current_folder()

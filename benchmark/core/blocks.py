@@ -7,6 +7,8 @@ import re
 import sys
 from pathlib import Path
 
+from .console import say
+
 BLOCK = re.compile(r"^# >>> shared: (?P<name>[^\n]+)\n(?:(?!^# >>> ).)*?^# <<< shared: (?P=name)\n", re.M | re.S)
 
 
@@ -38,6 +40,6 @@ def main(script: Path, /) -> None:
     try:
         changed = copy_blocks(script.expanduser())
     except (OSError, ValueError) as error:
-        print(error, file=sys.stderr)
+        say(error, sys.stderr)
         sys.exit(2)
-    print("\n".join(f"updated {path}" for path in changed) or "All blocks agree already.")
+    say("\n".join(f"updated {path}" for path in changed) or "All blocks agree already.")

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import tyro
 
+from ..core.console import say
 from ..core.scores import NO_ENV
 from ..core.trust import Untrusted
 from ..core.words import user_path
@@ -146,11 +147,11 @@ def main(argv: list[str] | None = None) -> int:
         if path.exists() or not os.access(path.parent, os.W_OK):
             raise PlayError(f"Cannot write {path}. Name a new file, in a folder that exists.")
         policy = Policy(flags.run_dir, flags.best, flags.script, flags.trust, flags.snapshot)
-        print("\n".join(export(policy, path)))
+        say("\n".join(export(policy, path)))
     except Untrusted as error:
-        print(error.for_command(["plainrl", "export", *(sys.argv[1:] if argv is None else argv)]), file=sys.stderr)
+        say(error.for_command(["plainrl", "export", *(sys.argv[1:] if argv is None else argv)]), sys.stderr)
         return 2
     except PlayError as error:
-        print(error, file=sys.stderr)
+        say(error, sys.stderr)
         return error.status
     return 0

@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from ..core.console import say
 from ..data.columns import LogError
 from ..data.store import free_folder, write_dataset
 
@@ -110,7 +111,7 @@ class Video(gym.Wrapper):
 
     def capture(self) -> None:
         if self.episodes == 1 and self.steps == self.max_steps + 1:
-            print(f"The video shows only the first {self.max_steps:,} steps of its episode.")
+            say(f"The video shows only the first {self.max_steps:,} steps of its episode.")
         if self.episodes == 1 and self.steps <= self.max_steps and self.steps % self.stride == 0:
             frame = picture(self.env)  # first, so that a failure leaves an older file alone
             if self.writer is None:

@@ -99,10 +99,10 @@ def main(argv: list[str] | None = None) -> int:
         else:
             play_one(flags)
     except Untrusted as error:
-        print(error.for_command(["plainrl", "play", *(sys.argv[1:] if argv is None else argv)]), file=sys.stderr)
+        say(error.for_command(["plainrl", "play", *(sys.argv[1:] if argv is None else argv)]), sys.stderr)
         return 2
     except PlayError as error:
-        print(error, file=sys.stderr)
+        say(error, sys.stderr)
         return error.status
     except KeyboardInterrupt:
         return 130

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tyro
 
+from ..core.console import say
 from ..core.scripts import find_script
 from ..core.words import command_line, user_path
 
@@ -54,11 +55,11 @@ def main(argv: list[str] | None = None) -> int:
     try:
         copy_script(find_script(flags.script), target, flags.exercise, flags.bug)
     except (ValueError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", sys.stderr)
         return 2
     if flags.exercise:
-        print(f"Wrote {target}. Fill in each function that raises NotImplementedError, then:")
-        print(command_line(["plainrl", "check", str(target)]))
+        say(f"Wrote {target}. Fill in each function that raises NotImplementedError, then:")
+        say(command_line(["plainrl", "check", str(target)]))
         return 0
-    print(f"Wrote {target}. To see its flags:\n{command_line(['plainrl', str(target), '--help'])}")
+    say(f"Wrote {target}. To see its flags:\n{command_line(['plainrl', str(target), '--help'])}")
     return 0

@@ -32,6 +32,12 @@ def test_a_gymnasium_env_gives_a_mask_for_each_agent(script, tmp_path):
     assert script.train(tmp_path, env_id="team_envs:MaskedTuples").finished
 
 
+@only("TeamEvaluator")
+def test_the_first_line_names_the_agents_own_actions(script, tmp_path, capsys):
+    script.train(tmp_path, env_id="team_envs:Unequal", stop_at=1)
+    assert "1 x Discrete(2) and 1 x Discrete(3, start=-1)" in capsys.readouterr().out.splitlines()[0]
+
+
 class OneEndsEarly(team_envs.MaskedTuples):
     def step(self, action):
         obs, rewards, _, is_cut, info = super().step(action)

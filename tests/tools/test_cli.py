@@ -1,5 +1,6 @@
 """The `plainrl` command."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -170,3 +171,20 @@ def test_on_windows_a_printed_command_is_quoted_for_cmd(monkeypatch, word, quote
         patch.setattr(sys, "platform", "win32")
         line = words.command_line([r"C:\Program Files\python.exe", word])
     assert line == rf'"C:\Program Files\python.exe" {quoted}'
+
+
+@pytest.mark.parametrize("command", [["copy", "sac", "mine.py"], ["check-env", "CartPole-v1"]])
+def test_a_tool_ends_well_though_its_reader_has_left(command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as closed:
+        ended = subprocess.run([sys.executable, MAIN, *command], stdout=closed, stderr=subprocess.PIPE, text=True)
+    assert ended.returncode == 0
+    assert "BrokenPipeError" not in ended.stderr
+
+
+def test_a_scripts_help_names_its_two_groups_of_flags(capsys):
+    with pytest.raises(SystemExit):
+        BY_NAME["sac"].module.parse_flags(["--help"])
+    shown = capsys.readouterr().out
+    assert shown.index("algorithm options") < shown.index("--gamma") < shown.index("run options")
