@@ -23,7 +23,14 @@ from ..core.console import say
 from ..core.env_api import Unusable
 from ..core.envs import EnvMistake, look_in_current_folder, make_user_env
 from .env_checks import teams, turns, vectors
-from .env_checks.advice import first_command, fitting_scripts, needs_wrapper, no_script, with_usable_actions
+from .env_checks.advice import (
+    alternatives,
+    first_command,
+    fitting_scripts,
+    needs_wrapper,
+    no_script,
+    with_usable_actions,
+)
 from .env_checks.endings import ending_findings
 from .env_checks.episodes import Episode, Observer, survey
 from .env_checks.findings import Finding
@@ -48,6 +55,7 @@ class Report:
     facts: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     scripts: list[str] = field(default_factory=list)
+    alternatives: list[str] = field(default_factory=list)  # to the first script, each with its condition
 
 
 def env_flags(flags: Flags) -> list[str]:
@@ -128,6 +136,7 @@ def examine_one_agent(make: Callable[[], gym.Env], flags: Flags, report: Report)
             report.findings.append(no_script(env.action_space))
     report.findings += repeat_findings(make, observer, repeated, on_used_env)
     report.scripts = scripts
+    report.alternatives = alternatives(scripts, episodes[0].last_info)
 
 
 def examine_team(flags: Flags, keywords: dict[str, Any], report: Report) -> None:
@@ -138,6 +147,7 @@ def examine_team(flags: Flags, keywords: dict[str, Any], report: Report) -> None
         episodes = survey(env, observer, flags.steps, flags.seconds)
         report.facts |= teams.describe_agents(agents) | describe_play(episodes)
         report.findings += play_findings(observer, episodes)
+        report.findings += teams.shared_reward_findings(agents)
         report.findings += teams.state_findings(agents.game)
         repeated = opening(episodes)
         on_used_env = first_difference(env, observer, repeated)
@@ -186,6 +196,8 @@ def show(report: Report, flags: Flags) -> None:
         say(f"\n{finding}")
     faults = sum(finding.fault for finding in report.findings)
     say(f"\n{flags.env_id}: {faults or 'no'} {'fault' if faults == 1 else 'faults'} found.")
+    for line in report.alternatives:
+        say(line)
     if report.scripts:
         say(f"Scripts that fit: {', '.join(report.scripts)}. Start with:")
         say(first_command(report.scripts[0], env_flags(flags), report.findings))

@@ -86,6 +86,16 @@ def test_check_env_passes_a_sound_team_with_a_command_that_runs(capsys, tmp_path
     assert script.train(*script.parse_flags([*words, *short])).eval_return is not None
 
 
+class OneScore(Pair):
+    def pay(self, agent, action):
+        return float(self.bits["scout_0"])
+
+
+def test_check_env_says_that_a_shared_score_counts_once_for_each_agent(capsys):
+    assert "read eval/return/scout_0" in checked(capsys, "OneScore")[1]
+    assert "same reward" not in checked(capsys, "Pair")[1]
+
+
 @pytest.mark.parametrize(
     ("env", "flags", "words"),
     [

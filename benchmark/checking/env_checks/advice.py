@@ -1,6 +1,10 @@
 """Which scripts fit an env, and a command to start with."""
 
+import numbers
+from typing import Any
+
 import gymnasium as gym
+import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from ...core.scripts import our_script
@@ -10,13 +14,22 @@ from .findings import Finding
 from .spaces import is_image, leaves
 
 ANY_ACTION = ["ppo_lstm", "a2c", "acktr", "reinforce"]
+RECURRENT = ["ppo_lstm", "dreamer"]
 CHOICES = "plainrl.benchmark.wrappers:MultiDiscreteActions"
 HYBRID = "plainrl.benchmark.wrappers:HybridActions"
 ATARI = ["ppo_atari", "dqn_atari", "rainbow_atari"]
 
 
+def has_goals(env: gym.Env) -> bool:
+    """Whether it has what hindsight relabelling needs."""
+    space = env.observation_space
+    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
+    shows_goals = all(isinstance(parts.get(key), Box) for key in ("achieved_goal", "desired_goal"))
+    return shows_goals and env.has_wrapper_attr("compute_reward")
+
+
 def fitting_scripts(env: gym.Env, masked: bool, has_cost: bool) -> list[str]:
-    """Those that see the whole observation and can act in the env, with the one to try first, a PPO, in front."""
+    """Those that see the whole observation and can act in the env, with the one to try first in front."""
     space = env.action_space
     continuous = isinstance(space, Box) and space.low.dtype.kind == "f"
     bounded = isinstance(space, Box) and continuous and space.is_bounded()
@@ -36,12 +49,25 @@ def fitting_scripts(env: gym.Env, masked: bool, has_cost: bool) -> list[str]:
         return ["ppo_vision"]
     ppo = ["ppo_continuous", "ppo_lagrangian"] if has_cost else ["ppo_continuous"]
     if bounded:
-        return [*ppo, "sac", "td3", "ddpg", "dreamer", *ANY_ACTION]
+        hindsight = ["sac_her"] if has_goals(env) else []
+        return [*hindsight, *ppo, "sac", "td3", "ddpg", "dreamer", *ANY_ACTION]
     if continuous:
         return [*ppo, *ANY_ACTION]
     if isinstance(space, Discrete):
         return ["ppo_discrete", "dqn", "dreamer", *ANY_ACTION]
     return ["ppo_discrete", *ANY_ACTION]
+
+
+def alternatives(scripts: list[str], info: dict[str, Any]) -> list[str]:
+    """For the needs that random play cannot show. `info` is that of an episode's last step."""
+    lines = []
+    if recurrent := [name for name in RECURRENT if name in scripts]:
+        lines.append(f"If the agent must remember what it saw, take {' or '.join(recurrent)}.")
+    values = [value for key, value in info.items() if key not in ("success", "is_success")]
+    has_figure = any(isinstance(value, numbers.Real | np.bool_) for value in values)
+    if has_figure and "ppo_continuous" in scripts:
+        lines.append("If a figure in the info must stay under a limit, take ppo_lagrangian with --cost-key.")
+    return lines
 
 
 def with_usable_actions(env: gym.Env) -> gym.Env | None:

@@ -23,7 +23,7 @@ def ending_findings(episodes: list[Episode]) -> Iterator[Finding]:
     what = f"{len(at_limit)} of {len(ended)} episodes are terminated at step {len(at_limit[0])}, and none lasts longer."
     remedy = "If that is a time limit, report it as truncated, not terminated, or leave it to max_episode_steps."
     if shows_the_time(at_limit) or pays_only_at_the_end(at_limit):
-        yield Finding(what, f"It seems to be part of the task. {remedy}", fault=False)
+        yield Finding(what, f"That seems to be part of the task, and then is right.\n{remedy}", fault=False)
     else:
         yield Finding(what, f"{remedy}\nIf the task itself ends there, put the time in the observation.")
 

@@ -56,6 +56,7 @@ class AllAgents(gym.Env):
         self.is_masked = False
         self.paid_steps = 0
         self.zero_sum_steps = 0  # of those
+        self.shared_steps = 0  # of those too: several agents were all paid alike
 
     def observe(self, observations: Mapping, infos: Mapping, left: set[Any]) -> dict[str, Any]:
         self.acting = [agent for agent in self.game.agents if agent not in left]
@@ -105,6 +106,7 @@ class AllAgents(gym.Env):
         paid = np.array([np.asarray(reward).item() for reward in rewards.values()], float)
         self.paid_steps += bool(paid.any())
         self.zero_sum_steps += bool(paid.any() and abs(paid.sum()) < 1e-6 * abs(paid).max())
+        self.shared_steps += bool(paid.any() and len(paid) > 1 and np.all(paid == paid[0]))
         ended = {agent for agent in actions if terminations.get(agent)}
         cut = {agent for agent in actions if truncations.get(agent)} - ended
         obs = self.observe(observations, infos, ended | cut)

@@ -82,6 +82,12 @@ def describe_agents(agents: AllAgents) -> dict[str, str]:
     }
 
 
+def shared_reward_findings(agents: AllAgents) -> Iterator[Finding]:
+    if 0 < agents.paid_steps == agents.shared_steps:
+        what = "All agents get the same reward. A return, here and in training, is their sum: it counts once for each."
+        yield Finding(what, f"For the team's own score, read eval/return/{agents.members[0]}.", fault=False)
+
+
 def state_findings(game: Any) -> Iterator[Finding]:
     """For an env that has been reset."""
     with contextlib.suppress(Exception):  # PettingZoo's own state() raises

@@ -68,7 +68,10 @@ def reward_findings(episodes: list[Episode]) -> Iterator[Finding]:
     if not np.isfinite(size):
         yield Finding("A reward is NaN or infinite.", "That stops a run. Look for a division or a log.")
     elif size == 0:
-        remedy = "An agent learns nothing until it meets one. A shaped reward can go in --train-wrappers."
+        remedy = (
+            "An agent learns nothing until it meets one. A shaped reward can go in --train-wrappers.\n"
+            "If it is rare, ppo_rnd explores, for discrete actions. If there is none, gail learns from demonstrations."
+        )
         yield Finding(f"Random play met no reward in {len(rewards):,} steps.", remedy, fault=False)
     elif not SMALL <= size <= LARGE_REWARD:
         remedy = "Scale them to about 1, in the env or in --train-wrappers."

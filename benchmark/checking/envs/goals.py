@@ -29,7 +29,7 @@ class Reach(gym.Env):
         return self.ends and bool(self.compute_reward(achieved, desired, info) == 0)
 
     def observe(self) -> dict[str, np.ndarray]:
-        return {"observation": self.position, "achieved_goal": self.position, "desired_goal": self.goal}
+        return {"observation": self.position, "achieved_goal": self.position, "desired_goal": self.goal.copy()}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

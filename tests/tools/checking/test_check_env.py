@@ -82,6 +82,7 @@ def train_as_suggested(output, folder):
     [
         ("CartPole-v1", "ppo_discrete"),
         ("Pendulum-v1", "ppo_continuous"),
+        ("benchmark.checking.envs.goals:Reach", "sac_her"),
         ("Taxi-v4", "ppo_masked"),
         ("envs:Market-v0", "ppo_masked"),
         ("quirks:Cockpit", "ppo_vision"),
@@ -100,6 +101,29 @@ def test_a_sound_env_passes_and_gets_the_script_that_fits(capsys, env_id, first)
 def test_only_an_env_with_a_cost_gets_the_script_for_a_limit(capsys):
     assert "ppo_lagrangian" in checked(capsys, "benchmark.checking.envs.constrained:Throttle")[1]
     assert "ppo_lagrangian" not in checked(capsys, "Pendulum-v1")[1]
+
+
+class RunsHot(Steady):
+    def step(self, action):
+        return *super().step(action)[:4], {"hot": 1}
+
+
+class PaysNothing(Steady):
+    def pay(self):
+        return 0.0
+
+
+@pytest.mark.parametrize(
+    ("env_id", "words"),
+    [
+        (RunsHot, "take ppo_lagrangian with --cost-key."),
+        (PaysNothing, "gail learns from demonstrations."),
+        ("CartPole-v1", "remember what it saw, take ppo_lstm or dreamer."),
+        ("benchmark.checking.envs.tasks:LargeCatch", "remember what it saw, take dreamer."),
+    ],
+)
+def test_a_need_that_random_play_cannot_show_has_its_script_named(capsys, env_id, words):
+    assert words in checked(capsys, env_id)[1]
 
 
 @pytest.mark.parametrize(
