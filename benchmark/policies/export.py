@@ -25,6 +25,7 @@ from .exporting.graph import Graph
 from .exporting.precision import REMAINDER
 from .exporting.verify import Trace, blank_state, needs_remainder, record, verify
 from .loading import Policy
+from .matches import GAME_SCRIPTS
 from .outputs import PlayError, prepare_rendering
 
 UNSEEN = ("OrderEnforcing", "PassiveEnvChecker", "TimeLimit", "EpisodeCost")  # wrappers that leave observations alone
@@ -59,6 +60,8 @@ def preparation(policy: Policy) -> list[str]:
 
 def describe(policy: Policy, graph: Graph) -> dict[str, Any]:
     inputs = {part.name: part.form for part in graph.reshape.inputs}
+    if policy.script.ALGORITHM in GAME_SCRIPTS:
+        inputs["obs"] += ": the action mask, the seat as 0 or 1, and the flattened observation. There is no search"
     if graph.takes_remainder:
         inputs[REMAINDER] = f"{inputs['obs']}: obs - float32(obs), as one float32 has too few digits for this policy"
     if graph.noise_size:

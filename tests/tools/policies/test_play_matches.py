@@ -98,4 +98,4 @@ def test_check_env_names_the_scripts_for_a_game(capsys, monkeypatch, env_id, scr
 def test_the_network_is_exported(name, tmp_path, capsys):
     BY_NAME[name].train(tmp_path / "run", total_timesteps=16)
     assert export.main([str(tmp_path / "run"), str(tmp_path / "policy.onnx")]) == 0
-    assert "input obs: float32 ['batch', 13]" in capsys.readouterr().out
+    assert "input obs: float32 ['batch', 13]: the action mask, the seat" in capsys.readouterr().out
