@@ -1598,8 +1598,9 @@ class Folder:
             warn(f"this script differs from {first}, which began the run.")
 
     def keep_if_best(self, policy: dict[str, Any]) -> None:
+        """A tie goes to the later policy. Where an env pays nothing, the first would stay for good."""
         best = self.path / "best.pt"
-        if not best.exists() or policy["return"] > load(best)["return"]:
+        if not best.exists() or policy["return"] >= load(best)["return"]:
             save(best, policy)
 
     def keep_snapshot(self, policy: dict[str, Any]) -> None:

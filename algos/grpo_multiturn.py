@@ -1331,8 +1331,9 @@ class Folder:
             warn(f"this script differs from {first}, which began the run.")
 
     def keep_if_best(self, policy: dict[str, Any]) -> None:
+        """A tie goes to the later policy. Where an env pays nothing, the first would stay for good."""
         best = self.path / "best.pt"
-        if not best.exists() or policy["return"] > load(best)["return"]:
+        if not best.exists() or policy["return"] >= load(best)["return"]:
             save(best, policy)
 
     def keep_snapshot(self, policy: dict[str, Any]) -> None:
@@ -1851,8 +1852,13 @@ def warn(message: str) -> None:
 class Options(Options):  # type: ignore[no-redef]
     """How the run is carried out and watched. These may change when a run is resumed."""
 
-    eval_episodes: Annotated[int, 0, 1_000_000] = 200  # held-out episodes in each evaluation, at most; 0: none
-    prompts_per_pass: Annotated[float, 0, 16_384] = 4.0  # fewer need less memory, and learn the same; 0.5: half a group
+    # For --help, tyro reads only the comments of the first class of this name.
+    eval_episodes: Annotated[int, 0, 1_000_000] = field(
+        default=200, metadata={"help": "held-out episodes in each evaluation, at most; 0: none"}
+    )
+    prompts_per_pass: Annotated[float, 0, 16_384] = field(
+        default=4.0, metadata={"help": "fewer need less memory, and learn the same; 0.5: half a group"}
+    )
 
 
 class NothingScored(Exception):

@@ -9,7 +9,7 @@ Maximise the return while an episode's cost stays under a limit, on average. A L
 it rises while the limit is broken, and falls while it is kept. Ray et al. 2019, Benchmarking Safe Exploration in Deep
 Reinforcement Learning. With --pid, Stooke et al. 2020, arXiv 2007.03964.
 
-Each step's info must hold a "cost". This wrapper, from the PlainRL package, charges 1 for a step above a speed limit:
+Each step's info must hold the --cost-key. This wrapper, from PlainRL, charges 1 for a step above a speed limit:
 
     python ppo_lagrangian.py --env-id HalfCheetah-v4 --env-wrappers plainrl.benchmark.wrappers:SpeedLimit
 
@@ -106,6 +106,7 @@ class Args:
     norm_obs: bool = True  # standardise observations with running statistics
     norm_reward: bool = True  # scale rewards, and costs, by their return's running standard deviation
     cost_limit: NonNegative = 25.0  # the most that an episode may cost, on average
+    cost_key: str = field(default="cost", kw_only=True)  # where each step's info has its cost
     multiplier_init: NonNegative = 0.001  # the first price of cost, unless that of --init-from is higher
     multiplier_lr: NonNegative = 0.035  # Adam's step size for the price
     pid: bool = False  # set the price by a PID controller, in place of Adam
@@ -580,17 +581,18 @@ class ActionScaler:
 # <<< shared: action scaler
 def make_env(args: Args, **kwargs: Any) -> gym.Env:
     """One env whose observations are flat vectors of floats. Keywords go to `gym.make`."""
-    return flatten_observations(EpisodeCost(gym_make(args, **kwargs)))
+    return flatten_observations(EpisodeCost(gym_make(args, **kwargs), args.cost_key))
 
 
 class EpisodeCost(gym.Wrapper):
-    """Insists on a cost in each step's info, and adds up the episode's as "sum/cost", which is logged."""
+    """Passes on each step's cost as "cost", and adds up the episode's as "sum/cost", which is logged."""
 
     stateless = True  # a resumed run replays its episode, and so comes to the same sum
     REPEATS = ("RepeatAction", "ChosenRepeat", "MaxAndSkipObservation")  # they pass on only their last step's info
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, key: str) -> None:
         super().__init__(env)
+        self.key = key
         self.has_repeat = any(type(wrapper).__name__ in self.REPEATS for wrapper in wrappers_of(env))
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
@@ -599,16 +601,17 @@ class EpisodeCost(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        if "cost" not in info:
-            remedy = "Add it in the env, or by --env-wrappers such as plainrl.benchmark.wrappers:SpeedLimit"
-            raise RunError(f'A step has no info["cost"], only {list(info)}.\n{remedy}.')
-        cost = np.asarray(info["cost"])
+        if self.key not in info:
+            remedy = "Name its key in --cost-key, or add it by a wrapper such as plainrl.benchmark.wrappers:SpeedLimit"
+            raise RunError(f'A step has no info["{self.key}"], only {list(info)}.\n{remedy}.')
+        cost = np.asarray(info[self.key])
         if not (is_one_number(cost) and np.isfinite(cost)):
-            raise RunError(f'info["cost"] must be one finite number, not {info["cost"]!r}.')
-        if "sum/cost" in info:  # the env's own sum also has the steps that a repeat hides
-            cost = np.asarray(info["sum/cost"]) - self.total
+            raise RunError(f'info["{self.key}"] must be one finite number, not {info[self.key]!r}.')
+        if f"sum/{self.key}" in info:  # the env's own sum also has the steps that a repeat hides
+            cost = np.asarray(info[f"sum/{self.key}"]) - self.total
         elif self.has_repeat:
-            remedy = """Before it in --env-wrappers, name plainrl.benchmark.wrappers:SumInfo '{"keys": "cost"}'"""
+            wrapper = command_line(["plainrl.benchmark.wrappers:SumInfo", json.dumps({"keys": self.key})])
+            remedy = f"Before it in --env-wrappers, name {wrapper}"
             raise RunError(f"An action repeat drops the costs of the steps that it repeats.\n{remedy}")
         self.total += cost.item()
         return obs, reward, terminated, truncated, info | {"cost": float(cost.item()), "sum/cost": self.total}
@@ -1636,8 +1639,9 @@ class Folder:
             warn(f"this script differs from {first}, which began the run.")
 
     def keep_if_best(self, policy: dict[str, Any]) -> None:
+        """A tie goes to the later policy. Where an env pays nothing, the first would stay for good."""
         best = self.path / "best.pt"
-        if not best.exists() or policy["return"] > load(best)["return"]:
+        if not best.exists() or policy["return"] >= load(best)["return"]:
             save(best, policy)
 
     def keep_snapshot(self, policy: dict[str, Any]) -> None:

@@ -151,6 +151,7 @@ FINDERS = {  # every flag of our scripts that takes text; a test holds that
     "activation": in_data,
     "average": in_data,
     "chat_template_kwargs": in_data,
+    "cost_key": in_data,
     "extra_reward": in_data,
     "init_from": in_data,
     "machine": in_data,

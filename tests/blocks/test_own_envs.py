@@ -56,6 +56,13 @@ def test_a_reward_may_be_an_array_of_one(script, tmp_path):
     assert values(tmp_path, "charts/episodic_return") == values(tmp_path, "eval/return") == {2}
 
 
+def test_where_all_evaluations_tie_the_best_policy_is_the_latest(script, tmp_path):
+    script.train(tmp_path, env_id="quirks:Steady", eval_every=10)
+    steps = [step for step, _ in metrics(tmp_path, "eval/return")]
+    assert len(steps) > 1 and values(tmp_path, "eval/return") == {4}
+    assert checkpoint(tmp_path, "best.pt")["step"] == steps[-1]
+
+
 def test_a_space_of_the_envs_own_gets_the_flag_that_leaves_it_out(script, tmp_path):
     message = refused(script, tmp_path, env_id="quirks:Instructed", env_kwargs={})
     wrapper = ["gymnasium.wrappers:FilterObservation", '{"filter_keys": ["reading"]}']

@@ -40,6 +40,16 @@ def test_an_env_with_no_cost_is_refused(script, tmp_path, eval_episodes):
     assert (tmp_path / "run").exists() == (eval_episodes == 0)  # with no env to spare, the first step finds it
 
 
+def test_the_cost_may_have_another_key(script, tmp_path):
+    class Hot(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"hot": 2, "cost": 7, "sum/cost": 7}
+
+    flags = {"env_id": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 5}, "env_wrappers": [Hot]}
+    script.train_from_python(run_dir=tmp_path, cost_key="hot", total_timesteps=1, num_steps=64, num_envs=1, **flags)
+    assert {cost for _, cost in metrics(tmp_path, "charts/sum/cost") + metrics(tmp_path, "eval/sum/cost")} == {10}
+
+
 @pytest.mark.parametrize("cost", [None, "1", np.nan, [1, 2]])
 def test_a_cost_that_is_not_one_number_is_refused(script, tmp_path, cost):
     class Cost(gym.Wrapper):

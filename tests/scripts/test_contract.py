@@ -124,9 +124,14 @@ def mean_by_step(points):
 
 
 @pytest.mark.no_env
-def test_every_flag_has_a_line_of_help(script):
-    for name in flag_names(script.module):
-        assert re.search(rf"^    {name}: .* = .*  # \w", script.source, re.M), name
+def test_every_flag_has_a_line_of_help(script, capsys):
+    with pytest.raises(SystemExit):
+        script.module.parse_flags(["--help"])
+    entries = re.split(r"^. --(?=\w)", capsys.readouterr().out, flags=re.M)[1:]
+    assert len(entries) == len(flag_names(script.module))
+    for entry in entries:
+        described, _, _ = entry.partition("(default")
+        assert re.search(r"\s[A-Za-z]*[a-z]", described), entry  # a word, besides the flag and its METAVAR
 
 
 def test_train_works_in_a_thread_and_returns_the_agent(script, tmp_path):
