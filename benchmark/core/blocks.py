@@ -40,6 +40,6 @@ def main(script: Path, /) -> None:
     try:
         changed = copy_blocks(script.expanduser())
     except (OSError, ValueError) as error:
-        say(error, sys.stderr)
+        say(str(error), sys.stderr)
         sys.exit(2)
     say("\n".join(f"updated {path}" for path in changed) or "All blocks agree already.")

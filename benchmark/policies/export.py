@@ -155,6 +155,6 @@ def main(argv: list[str] | None = None) -> int:
         say(error.for_command(["plainrl", "export", *(sys.argv[1:] if argv is None else argv)]), sys.stderr)
         return 2
     except PlayError as error:
-        say(error, sys.stderr)
+        say(str(error), sys.stderr)
         return error.status
     return 0

@@ -102,7 +102,7 @@ def main(argv: list[str] | None = None) -> int:
         say(error.for_command(["plainrl", "play", *(sys.argv[1:] if argv is None else argv)]), sys.stderr)
         return 2
     except PlayError as error:
-        say(error, sys.stderr)
+        say(str(error), sys.stderr)
         return error.status
     except KeyboardInterrupt:
         return 130
