@@ -61,7 +61,10 @@ def fitting_scripts(env: gym.Env, masked: bool, has_cost: bool) -> list[str]:
 def alternatives(scripts: list[str], info: dict[str, Any]) -> list[str]:
     """For the needs that random play cannot show. `info` is that of an episode's last step."""
     lines = []
-    if recurrent := [name for name in RECURRENT if name in scripts]:
+    recurrent = [name for name in RECURRENT if name in scripts]
+    if "ppo_vision" in scripts:
+        recurrent.insert(0, "ppo_lstm --norm-obs (which flattens an image, and so suits a small one)")
+    if recurrent:
         lines.append(f"If the agent must remember what it saw, take {' or '.join(recurrent)}.")
     values = [value for key, value in info.items() if key not in ("success", "is_success")]
     has_figure = any(isinstance(value, numbers.Real | np.bool_) for value in values)

@@ -119,7 +119,7 @@ class PaysNothing(Steady):
         (RunsHot, "take ppo_lagrangian with --cost-key."),
         (PaysNothing, "gail learns from demonstrations."),
         ("CartPole-v1", "remember what it saw, take ppo_lstm or dreamer."),
-        ("benchmark.checking.envs.tasks:LargeCatch", "remember what it saw, take dreamer."),
+        ("benchmark.checking.envs.tasks:LargeCatch", "and so suits a small one) or dreamer."),
     ],
 )
 def test_a_need_that_random_play_cannot_show_has_its_script_named(capsys, env_id, words):
