@@ -181,7 +181,7 @@ def draw_comparison() -> Figure:
 def save(figure: Figure, name: str) -> None:
     buffer = io.BytesIO()
     figure.savefig(buffer, dpi=140, bbox_inches="tight")
-    small = Image.open(buffer).convert("RGB").quantize(64, Image.Quantize.MAXCOVERAGE)
+    small = Image.open(buffer).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)  # with fewer, pale bands merge
     small.save(ROOT / "docs" / "img" / f"{name}.png", optimize=True)
 
 
