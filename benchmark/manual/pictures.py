@@ -53,7 +53,7 @@ PEERS = {"sb3_a2c", "sb3_ppo", "sb3_sac", "sb3_trpo"}  # they have baselines, bu
 
 # A script that is not named here gets a panel for each env on which it has a baseline of its own name.
 PANELS = {
-    "a2c": [Panel("HalfCheetah-v5", ["a2c"], ("sb3_a2c",)), Panel(CHEETAH, ["a2c"]), Panel("Hopper-v4", ["a2c"])],
+    "a2c": [Panel(env_id, ["a2c"], ("sb3_a2c",)) for env_id in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")],
     "a2c_hierarchical": [
         Panel("MiniGrid-Empty-16x16-v0", ["a2c_hierarchical, room"], ("a2c, room",)),
         Panel("MountainCar-v0", ["a2c_hierarchical"], ("a2c", "a2c, repeat 8")),
