@@ -1820,7 +1820,9 @@ def parse_with_defaults(argv: list[str], defaults: Any = tyro.MISSING_NONPROP) -
     readers = {int: count, dict[str, Any]: keywords}
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: readers.get(info.type))
-    groups: Any = tuple[Annotated[Args, tyro.conf.arg(name="algorithm")], Annotated[Options, tyro.conf.arg(name="run")]]
+    algorithm_group: Any = Annotated[Args, tyro.conf.arg(name="algorithm")]  # the name is a heading in --help
+    run_group: Any = Annotated[Options, tyro.conf.arg(name="run")]
+    groups: Any = tuple[algorithm_group, run_group]
     style: Any = [tyro.conf.OmitArgPrefixes]
     return tyro.cli(groups, args=argv, default=defaults, description=__doc__, registry=registry, config=style)
 
